@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv. Only Python 3.11 or later and make have to be there.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+DEMO := docs/examples/attention.py:example
+
+.PHONY: demo test test-all golden lint format
+
+demo: $(VENV)/.installed
+	$(BIN)/fxhlo dump $(DEMO)
+	$(BIN)/fxhlo check $(DEMO) --dynamic batch,length --at batch=5,length=11
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest --numprocesses $(WORKERS)
+
+# Adds the long sweeps and the pretrained models, which it downloads.
+test-all: $(VENV)/.installed-test
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) -m ""
+
+golden: $(VENV)/.installed-test
+	$(BIN)/python -m pytest tests/golden --update-golden
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.installed-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# A stamp is written last, so an interrupted install starts again.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("fxhlo needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and jax, which takes a few minutes the first time"
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) ".[$*]"
+	@touch $@
