@@ -1,0 +1,108 @@
+"""Where a model comes from: one module for each way to name one. They load torch, so they are imported late."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fxhlo_tools import extras, flags
+from fxhlo_tools.errors import UsageError
+from fxhlo_tools.terminal import Terminal
+
+if TYPE_CHECKING:
+    from fxhlo_tools.model import Model
+
+FORMS = "a .pt2 file, file.py:function or hf:NAME"
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    group = parser.add_argument_group("the model")
+    group.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?" if optional else None,
+        help="a .pt2 file from torch.export.save; file.py:function, which returns a module and its example inputs; "
+        "or hf:NAME, a transformers model on the Hugging Face Hub or in a folder",
+    )
+    group.add_argument(
+        "--dynamic",
+        metavar="AXES",
+        type=flags.axes,
+        action="extend",
+        default=[],
+        help="axes whose size may vary: batch,length names the leading axes of the inputs, x:0=batch names one",
+    )
+    group.add_argument(
+        "--size",
+        metavar="SIZES",
+        type=flags.sizes,
+        action="append",
+        default=[],
+        help="change the example's sizes, such as batch=4,length=128 or x:0=4",
+    )
+    group.add_argument(
+        "--dtype",
+        choices=["float16", "bfloat16", "float32", "float64"],
+        help="cast the weights and the floating-point inputs (default: as they are)",
+    )
+
+
+def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
+    """The model that the call names, with `--dtype`, `--dynamic` and `--size` applied."""
+    model = _open(call, terminal)
+    if call.dynamic:
+        if model.dynamic_shapes is not None:
+            raise UsageError(f"{call.model} returns its own dynamic shapes, so leave out --dynamic")
+        model = model.with_dynamic(call.dynamic)
+    for sizes in call.size:
+        model = model.with_sizes(sizes)
+    return model.with_dynamic_shapes() if call.dynamic else model
+
+
+def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
+    if call.model.startswith("hf:"):
+        extras.require("transformers", extra="transformers", needed_by=call.model)
+        with terminal.progress("Loading torch and transformers"):
+            from fxhlo_tools.sources import hub
+        return hub.load(call.model.removeprefix("hf:"), call.dtype, terminal)
+
+    if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", call.model, re.DOTALL):
+        path = _existing_file(match[1])
+        if not match[2]:
+            raise UsageError(f"{path}: name the function that returns the model, as in {path}:build")
+        with terminal.progress(f"Loading {call.model}"):
+            from fxhlo_tools.sources import python_file
+
+            model = python_file.load(path, match[2], call.dtype)
+    else:
+        path = _existing_file(call.model)
+        with terminal.progress(f"Loading {call.model}"):
+            from fxhlo_tools.sources import pt2
+
+            model = pt2.load(path)
+
+    from torch.export import ExportedProgram
+
+    if isinstance(model.module, ExportedProgram):
+        for flag in ("dynamic", "size", "dtype"):
+            if getattr(call, flag):
+                raise UsageError(f"{call.model} is already exported, so --{flag} cannot change it")
+    return model
+
+
+def _existing_file(name: str) -> Path:
+    path = Path(name)
+    try:
+        if path.is_dir():
+            if (path / "config.json").is_file():
+                raise UsageError(f"{name} is a folder; if it holds a transformers model, name it as hf:{name}")
+            raise UsageError(f"{name} is a folder; a model is {FORMS}")
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise UsageError(f"{name} is empty")
+    except FileNotFoundError:
+        hint = "" if path.suffix in (".py", ".pt2") else f"; a model is {FORMS}"
+        raise UsageError(f"{name}: no such file{hint}") from None
+    except OSError as error:
+        raise UsageError(f"{name}: {error.strerror}") from None
+    return path

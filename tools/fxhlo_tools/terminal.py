@@ -1,0 +1,130 @@
+"""What the command prints. Results go to stdout or a file; all else goes to stderr."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TextIO
+
+from fxhlo_tools.errors import CommandError, UsageError
+
+BOLD, DIM, RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = "1", "2", "1;31", "32", "33", "34", "35", "36"
+
+# Pattern to style. Where two match at one place the first wins. They run on megabytes, so each is linear.
+Styles = Mapping[str, str]
+MLIR: Styles = {
+    r'(?<== )"[a-z_]+\.[\w.]+"': BLUE,
+    r'"(?:[^"\\\n]|\\.)*"': GREEN,
+    r"\bloc\(#loc\d*\)|^#loc.*": DIM,
+    r"\b(?:tensor<|(?<=!)torch\.)(?:[^<>\s,():]|<[^<>]*>)*>?": CYAN,
+    r"%[\w#]+": YELLOW,
+    r"@[\w.]+": MAGENTA,
+    r"\b(?:stablehlo|func|linalg|arith|math|tensor|scf|torch)\.[\w.]+|\b(?:module|return)\b": BLUE,
+}
+
+
+class Terminal:
+    """The streams as they were when the command began, whatever is redirected later."""
+
+    def __init__(self, debug: bool = False) -> None:
+        self.out, self.err, self.debug = sys.stdout, sys.stderr, debug
+
+    def print(self, text: str, styles: Styles | None = None) -> None:
+        """Write a result to stdout."""
+        try:
+            self.out.write(_paint(self.out, _with_newline(text), styles))
+            self.out.flush()
+        except OSError as error:
+            # Python flushes again at exit, and would report the same error there.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.out.fileno())
+            if not isinstance(error, BrokenPipeError):  # `head` has simply seen enough
+                raise CommandError(f"cannot write the output: {error.strerror}") from error
+
+    def note(self, text: str) -> None:
+        print(_paint(self.err, text, {r"(?s:.+)": DIM}), file=self.err)
+
+    def error(self, text: str) -> None:
+        print(_paint(self.err, "fxhlo: error:", {".+": RED}), text, file=self.err)
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.err.isatty() and not self.debug
+
+    @contextlib.contextmanager
+    def progress(self, description: str) -> Iterator[None]:
+        """Show a spinner and a clock while the block runs, and leave no trace of them."""
+        if not self.shows_progress:
+            yield
+            return
+        from rich.console import Console
+        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+        with Progress(*columns, console=Console(file=self.err), transient=True) as progress:
+            progress.add_task(description, total=None)
+            yield
+
+    @contextlib.contextmanager
+    def tracing(self, description: str) -> Iterator[None]:
+        """Like `progress`, for work that calls torch.export: it prints the whole partial graph when it fails."""
+        with self.progress(description), contextlib.redirect_stderr(sys.stderr if self.debug else io.StringIO()):
+            yield
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Keep a model's `print` out of the results, and libraries' logs and warnings off the screen."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.redirect_stdout(self.err))
+            if not self.debug:
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+                stack.callback(logging.disable, logging.root.manager.disable)
+                logging.disable(logging.CRITICAL)
+            yield
+
+
+def check_writable(path: Path, source: str) -> None:
+    """Refuse a hopeless output path before the long work, not after it."""
+    if path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0]).resolve()):
+        raise UsageError(f"cannot write {path}: it is the model's own file")
+
+
+def write_file(path: Path, text: str) -> None:
+    """Replace the file in one step, so that a failure leaves the old one whole."""
+    data = _with_newline(text).encode()
+    try:
+        if path.exists() and not path.is_file():  # a device or a named pipe cannot be replaced
+            path.write_bytes(data)
+            return
+        target = path.resolve()
+        draft = target.with_name(f".fxhlo-{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(data)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _with_newline(text: str) -> str:
+    return text if text.endswith("\n") else text + "\n"
+
+
+def _paint(stream: TextIO, text: str, styles: Styles | None) -> str:
+    if not styles or not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    codes = {f"style{index}": code for index, code in enumerate(styles.values())}
+    pattern = "|".join(f"(?P<{name}>{part})" for name, part in zip(codes, styles))
+    return re.sub(pattern, lambda match: f"\x1b[{codes[str(match.lastgroup)]}m{match[0]}\x1b[0m", text, flags=re.M)
