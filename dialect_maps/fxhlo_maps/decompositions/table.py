@@ -1,0 +1,39 @@
+"""Our own decompositions, laid over torch's. The one file that reads torch's private tables."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch._decomp import decomposition_table
+
+from fxhlo_maps import schemas
+from fxhlo_maps.schemas import Op
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OURS: dict[Op, Callable[..., Any]] = {}
+
+
+def decomposition(*ops: Op) -> Callable[[Function], Function]:
+    """Register a function, written in torch, that takes the op's arguments as the graph holds them.
+
+    It may return NotImplemented to leave a call to torch's own decomposition. With no ops given, the function is
+    registered for itself, so that a pass can put it in a graph.
+    """
+
+    def decorate(function: Function) -> Function:
+        for op in (overload for op in ops or [function] for overload in schemas.overloads(op)):
+            if OURS.setdefault(op, function) is not function:
+                raise ValueError(f"{op} has two decompositions: {OURS[op].__name__} and {function.__name__}")
+        return function
+
+    return decorate
+
+
+def lookup(op: Op) -> Iterator[Callable[..., Any]]:
+    """Ours first, then what eager itself runs for a composite op, then torch's table."""
+    if op in OURS:
+        yield OURS[op]
+    if schemas.is_composite(op):
+        yield op.decompose
+    if op in decomposition_table:
+        yield decomposition_table[op]

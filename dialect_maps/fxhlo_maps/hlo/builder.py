@@ -1,0 +1,247 @@
+"""The module under construction, and `emit`, through which every op is made."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from fxhlo_maps.hlo.dtypes import TensorType
+from fxhlo_maps.hlo.sizes import Condition, plain
+from fxhlo_maps.hlo.value import Value
+
+_current: ContextVar[Builder] = ContextVar("builder")
+
+
+class Guard(NamedTuple):
+    """A condition on sizes without which the module would be wrong."""
+
+    condition: Condition
+    reason: str
+
+
+class Site(NamedTuple):
+    """Where in the user's program the ops being made come from."""
+
+    node: str = ""
+    op: str = ""
+    module: str = ""
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else ""
+
+
+class Region(NamedTuple):
+    """The body of an op, as a function from its arguments to its results."""
+
+    arguments: Sequence[TensorType]
+    body: Callable[..., Sequence[Value]]
+    # XLA lets only control flow refer to the values around it.
+    sees_outside: bool = False
+
+
+@dataclass
+class Scope:
+    """One block, and what is known inside it."""
+
+    block: Any
+    made: ChainMap[Any, Any] = field(default_factory=ChainMap)  # so that an equal op is never made twice
+    symbols: ChainMap[sympy.Symbol, Any] = field(default_factory=ChainMap)  # see symbols.py
+    iterations: tuple[Value, ...] = ()  # of the enclosing loops, which keep their random draws apart
+
+    def __post_init__(self) -> None:
+        self.end = ir.InsertionPoint(self.block)
+
+
+class Builder:
+    """Builds `@main`. Inside `with builder.active()`, the functions of `hlo` append to it."""
+
+    def __init__(self) -> None:
+        self.context = new_context()
+        with self.context, ir.Location.unknown() as nowhere:
+            self.location = nowhere
+            self.module = ir.Module.create()
+            self.main = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self.module.body))
+            self.scope = self.top = Scope(self.main.regions[0].blocks.append())
+        self.site = Site()
+        self.guards: dict[Condition, Guard] = {}
+        # Arguments that turn out to be needed. `finish` puts them wherever its caller lists them.
+        self.size_arguments: dict[sympy.Expr, Value] = {}
+        self.random_state: Value | None = None
+        self.measured: dict[sympy.Symbol, Value] = {}  # sizes that depend on data, as the module computes them
+        self.draws = 0
+        self.fresh_symbols = 0
+        self._types: dict[TensorType, Any] = {}
+        self._attributes: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Builder]:
+        token = _current.set(self)
+        try:
+            with self.context, ir.Location.unknown():
+                yield self
+        finally:
+            _current.reset(token)
+
+    def locate(self, site: Site) -> None:
+        """Give the next ops a location that nests module path, node and line."""
+        self.site = site
+        location = ir.Location.file(_encodable(site.file), site.line, 0) if site.file else ir.Location.unknown()
+        for name in filter(None, (site.node, site.module)):
+            location = ir.Location.name(_encodable(name), childLoc=location)
+        self.location = location
+
+    def type(self, tensor: TensorType) -> Any:
+        if tensor not in self._types:
+            self._types[tensor] = ir.Type.parse(tensor.mlir())
+        return self._types[tensor]
+
+    def attribute(self, attribute: Any) -> Any:
+        """Attributes are written in MLIR's own syntax. Users' text must come as a `string_attribute`."""
+        if not isinstance(attribute, str):
+            return attribute
+        if attribute not in self._attributes:
+            self._attributes[attribute] = ir.Attribute.parse(attribute)
+        return self._attributes[attribute]
+
+    def argument(self, tensor: TensorType) -> Value:
+        """A new argument of `@main`."""
+        return Value(self.top.block.add_argument(self.type(tensor), ir.Location.unknown()), *tensor)
+
+    def merge_arguments(self, spare: Value, kept: Value) -> None:
+        spare.handle.replace_all_uses_with(kept.handle)
+        self.top.block.erase_argument(spare.handle.arg_number)
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def fill(self, target: Any, region: Region) -> None:
+        block = target.blocks.append(*map(self.type, region.arguments))
+        outer = self.scope
+        made = outer.made.new_child() if region.sees_outside else ChainMap()
+        with self.inside(Scope(block, made, outer.symbols.new_child(), outer.iterations)):
+            results = region.body(*(Value(handle, *kind) for handle, kind in zip(block.arguments, region.arguments)))
+            emit_many("return", results, [])
+
+    def finish(
+        self, arguments: Sequence[tuple[Value, dict[str, str | int]]], results: Sequence[tuple[Value, dict[str, str]]]
+    ) -> Any:
+        """Close `@main`, given all its arguments and results in their final order, each with its attributes."""
+        block = self.top.block
+        if [value.handle for value, _ in arguments] != list(block.arguments):
+            for value, _ in arguments:
+                value.handle.replace_all_uses_with(self.argument(value.type).handle)
+            for _ in range(len(block.arguments) - len(arguments)):
+                block.erase_argument(0)
+        ir.Operation.create("func.return", operands=[value.handle for value, _ in results], ip=self.top.end)
+        kinds = [[self.type(value.type) for value, _ in side] for side in (arguments, results)]
+        self.main.attributes["sym_name"] = string_attribute("main")
+        self.main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*kinds))
+        self.main.attributes["arg_attrs"] = ir.ArrayAttr.get([self._labels(labels) for _, labels in arguments])
+        self.main.attributes["res_attrs"] = ir.ArrayAttr.get([self._labels(labels) for _, labels in results])
+        run_passes(self.module, "trivial-dce")  # also verifies
+        return self.module
+
+    def _labels(self, labels: Any) -> Any:
+        return ir.DictAttr.get(
+            {
+                key: string_attribute(label) if isinstance(label, str) else self.attribute(f"{label} : i32")
+                for key, label in labels.items()
+            }
+        )
+
+
+def current() -> Builder:
+    return _current.get()
+
+
+def emit(name: str, operands: Sequence[Value], result: TensorType, **attributes: Any) -> Value:
+    """Append `stablehlo.<name>`, unless an equal op is already in sight."""
+    made = _current.get().scope.made
+    key = (name, result, *[operand.handle for operand in operands], *attributes.items())
+    for layer in made.maps:
+        if key in layer:
+            return layer[key]
+    (value,) = emit_many(name, operands, [result], **attributes)
+    made[key] = value
+    return value
+
+
+def emit_many(
+    name: str,
+    operands: Sequence[Value],
+    results: Sequence[TensorType],
+    regions: Sequence[Region] = (),
+    **attributes: Any,
+) -> list[Value]:
+    """Append `stablehlo.<name>`, with any number of results and regions."""
+    builder = _current.get()
+    results = [_with_plain_sizes(result) for result in results]
+    operation = ir.Operation.create(
+        f"stablehlo.{name}",
+        [builder.type(result) for result in results],
+        [operand.handle for operand in operands],
+        {key: builder.attribute(attribute) for key, attribute in attributes.items()},
+        None,
+        len(regions),
+        builder.location,
+        builder.scope.end,
+    )
+    for index, region in enumerate(regions):
+        builder.fill(operation.regions[index], region)
+    return [Value(handle, *result) for handle, result in zip(operation.results, results)]
+
+
+def _with_plain_sizes(tensor: TensorType) -> TensorType:
+    """Arithmetic on sizes can cancel every symbol and leave a sympy integer, which is a static size."""
+    return TensorType(tuple([size if type(size) is int else plain(size) for size in tensor.shape]), tensor.dtype)
+
+
+def listed(numbers: Iterable[Any]) -> str:
+    return f"[{', '.join(map(str, numbers))}]"
+
+
+def array_attribute(numbers: Iterable[Any]) -> str:
+    items = ", ".join(map(str, numbers))
+    return f"array<i64: {items}>" if items else "array<i64>"
+
+
+def string_attribute(text: str) -> Any:
+    return ir.StringAttr.get(_encodable(text))
+
+
+def _encodable(text: str) -> str:
+    """File names that are not UTF-8 reach Python as lone surrogates, which MLIR refuses."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def new_context() -> Any:
+    _register_passes()
+    return mlir.make_ir_context()
+
+
+@functools.cache
+def _register_passes() -> None:
+    stablehlo.register_stablehlo_passes()
+
+
+def run_passes(module: Any, pipeline: str) -> None:
+    passmanager.PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)

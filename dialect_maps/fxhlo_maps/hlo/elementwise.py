@@ -1,0 +1,166 @@
+"""Ops that work element by element. They broadcast their operands, and give numbers the dtype of the values."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo.builder import emit
+from fxhlo_maps.hlo.dtypes import TensorType, is_integer, widened
+from fxhlo_maps.hlo.value import Operand, Value
+
+
+def same_dtype(*operands: Operand) -> list[Value]:
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
+    if len(dtypes) != 1:
+        raise TypeError(f"operands must be values of one dtype, or numbers beside such a value: {operands}")
+    (dtype,) = dtypes
+    if is_integer(dtype) and any(isinstance(operand, float) and not operand.is_integer() for operand in operands):
+        raise TypeError(f"a fraction cannot be an operand of {dtype} arithmetic: {operands}")
+    return [hlo.as_value(operand, dtype) for operand in operands]
+
+
+def _unary(name: str) -> Callable[[Value], Value]:
+    return lambda x: emit(name, [x], x.type)
+
+
+def _binary(name: str, for_bool: str | None = None) -> Callable[[Operand, Operand], Value]:
+    def apply(a: Operand, b: Operand) -> Value:
+        x, y = hlo.broadcast_together(*same_dtype(a, b))
+        return emit(for_bool if for_bool and x.dtype == torch.bool else name, [x, y], x.type)
+
+    return apply
+
+
+negate = _unary("negate")
+sign = _unary("sign")
+floor = _unary("floor")
+ceil = _unary("ceil")
+round_half_even = _unary("round_nearest_even")
+round_half_away = _unary("round_nearest_afz")
+sqrt = _unary("sqrt")
+rsqrt = _unary("rsqrt")
+cbrt = _unary("cbrt")
+exp = _unary("exponential")
+expm1 = _unary("exponential_minus_one")
+log = _unary("log")
+log1p = _unary("log_plus_one")
+logistic = _unary("logistic")
+sin = _unary("sine")
+cos = _unary("cosine")
+tan = _unary("tan")
+tanh = _unary("tanh")
+bitwise_not = _unary("not")
+count_ones = _unary("popcnt")
+count_leading_zeros = _unary("count_leading_zeros")
+
+add = _binary("add", for_bool="or")
+subtract = _binary("subtract")
+multiply = _binary("multiply", for_bool="and")
+divide = _binary("divide")
+remainder = _binary("remainder")
+power = _binary("power")
+atan2 = _binary("atan2")
+maximum = _binary("maximum", for_bool="or")
+minimum = _binary("minimum", for_bool="and")
+bitwise_and = _binary("and")
+bitwise_or = _binary("or")
+bitwise_xor = _binary("xor")
+shift_left = _binary("shift_left")
+shift_right_logical = _binary("shift_right_logical")
+shift_right_arithmetic = _binary("shift_right_arithmetic")
+
+
+def shift_right(x: Value, by: Operand) -> Value:
+    return (shift_right_arithmetic if x.dtype.is_signed else shift_right_logical)(x, by)
+
+
+def log2(x: Value) -> Value:
+    """Exact at powers of two, where a quotient of logarithms can fall just short."""
+    quotient = log(x) / math.log(2)
+    if x.dtype.is_complex:
+        return quotient
+    whole = round_half_even(quotient)
+    return select(power(2, whole) == x, whole, quotient)
+
+
+def abs(x: Value) -> Value:
+    return emit("abs", [x], TensorType(x.shape, x.dtype.to_real())) if x.dtype.is_signed else x
+
+
+def real(x: Value) -> Value:
+    return emit("real", [x], TensorType(x.shape, x.dtype.to_real())) if x.dtype.is_complex else x
+
+
+def imag(x: Value) -> Value:
+    return emit("imag", [x], TensorType(x.shape, x.dtype.to_real())) if x.dtype.is_complex else hlo.full_like(x, 0)
+
+
+def complex(real_part: Operand, imaginary_part: Operand) -> Value:
+    x, y = hlo.broadcast_together(*same_dtype(real_part, imaginary_part))
+    return emit("complex", [x, y], TensorType(x.shape, x.dtype.to_complex()))
+
+
+def conj(x: Value) -> Value:
+    return complex(real(x), -imag(x)) if x.dtype.is_complex else x
+
+
+def is_finite(x: Value) -> Value:
+    if x.dtype.is_complex:
+        return is_finite(real(x)) & is_finite(imag(x))
+    if not x.dtype.is_floating_point:
+        return hlo.full(x.shape, True, torch.bool)
+    return emit("is_finite", [x], TensorType(x.shape, torch.bool))
+
+
+def is_nan(x: Value) -> Value:
+    return x != x
+
+
+def compare(a: Operand, b: Operand, direction: str) -> Value:
+    x, y = hlo.broadcast_together(*same_dtype(a, b))
+    attribute = f"#stablehlo<comparison_direction {direction}>"
+    return emit("compare", [x, y], TensorType(x.shape, torch.bool), comparison_direction=attribute)
+
+
+def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
+    condition, x, y = hlo.broadcast_together(condition, *same_dtype(then, otherwise))
+    return emit("select", [condition, x, y], x.type)
+
+
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def convert(x: Value, dtype: torch.dtype) -> Value:
+    if x.dtype == dtype:
+        return x
+    if x.dtype.is_complex and not dtype.is_complex:
+        return x != 0 if dtype == torch.bool else convert(real(x), dtype)
+    if x.dtype.is_floating_point and is_integer(dtype) and dtype.itemsize < 4:
+        x = convert(x, torch.int32)  # eager wraps around where XLA would saturate
+    elif dtype.is_complex and not x.dtype.is_complex:
+        return complex(convert(x, dtype.to_real()), 0)
+    return emit("convert", [x], TensorType(x.shape, dtype))
+
+
+def widen(x: Value) -> Value:
+    """To float32 from any narrower float, as eager does before it computes."""
+    return convert(x, widened(x.dtype))
+
+
+def bitcast(x: Value, dtype: torch.dtype) -> Value:
+    """The same bits as another dtype. A narrower one adds a last axis, and a wider one consumes it."""
+    if x.dtype == dtype:
+        return x
+    shape = x.shape
+    if dtype.itemsize != x.dtype.itemsize:
+        shape = shape[:-1] if dtype.itemsize > x.dtype.itemsize else (*shape, x.dtype.itemsize // dtype.itemsize)
+    return emit("bitcast_convert", [x], TensorType(shape, dtype))
+
+
+def is_number(operand: object, number: float) -> bool:
+    """Whether an operand is known at import to be this number."""
+    return not isinstance(operand, Value) and not sizes.is_symbolic(operand) and operand == number

@@ -1,0 +1,106 @@
+"""Ops that sum products: matrix products, convolution, triangular systems and Fourier transforms."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo.builder import array_attribute, emit, listed
+from fxhlo_maps.hlo.dtypes import TensorType
+from fxhlo_maps.hlo.reductions import padding_attribute, window_count
+from fxhlo_maps.hlo.value import Value
+
+AxisPairs = tuple[Sequence[int], Sequence[int]]
+_PRECISIONS = {"none": "HIGHEST", "ieee": "HIGHEST", "tf32": "HIGH", "bf16": "DEFAULT"}
+
+
+def _precision() -> str:
+    """Left unstated, accelerators multiply float32 in fewer bits. Allow that only where torch has been told to."""
+    # The newer setting can always be read, and `torch.set_float32_matmul_precision` writes it too.
+    return listed([f"#stablehlo<precision {_PRECISIONS[torch.backends.mkldnn.matmul.fp32_precision]}>"] * 2)
+
+
+def dot_general(
+    a: Value, b: Value, contract: AxisPairs, batch: AxisPairs = ((), ()), dtype: torch.dtype | None = None
+) -> Value:
+    """The result has the batch axes, then the other axes of `a`, then those of `b`. Sums are kept in `dtype`."""
+    if a.dtype == torch.bool:
+        return dot_general(a.to(torch.int32), b.to(torch.int32), contract, batch) != 0
+    for left, right in zip(*contract, strict=True):
+        hlo.common_size(a.shape[left], b.shape[right])
+    shape = (
+        *(hlo.common_size(a.shape[left], b.shape[right]) for left, right in zip(*batch, strict=True)),
+        *(size for axis, size in enumerate(a.shape) if axis not in (*contract[0], *batch[0])),
+        *(size for axis, size in enumerate(b.shape) if axis not in (*contract[1], *batch[1])),
+    )
+    numbers = (
+        f"#stablehlo.dot<lhs_batching_dimensions = {listed(batch[0])}, rhs_batching_dimensions = {listed(batch[1])}, "
+        f"lhs_contracting_dimensions = {listed(contract[0])}, rhs_contracting_dimensions = {listed(contract[1])}>"
+    )
+    result = TensorType(shape, dtype or a.dtype)
+    return emit("dot_general", [a, b], result, dot_dimension_numbers=numbers, precision_config=_precision())
+
+
+def matmul(a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
+    """Matrices in the last two axes; the axes before them broadcast."""
+    if b.rank == 2:
+        return dot_general(a, b, ([a.rank - 1], [0]), dtype=dtype)
+    batch = hlo.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (hlo.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    return dot_general(a, b, ([len(batch) + 1], [len(batch)]), (range(len(batch)),) * 2, dtype)
+
+
+def convolution(
+    x: Value,
+    kernel: Value,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    input_dilations: Sequence[int] | None = None,
+    groups: int = 1,
+    dtype: torch.dtype | None = None,
+) -> Value:
+    """In torch's layout: `x` is [batch, channels, *space] and `kernel` is [outputs, channels / groups, *space]."""
+    input_dilations = input_dilations or [1] * len(strides)
+    spread = [sizes.plain((size - 1) * gap + 1) for size, gap in zip(x.shape[2:], input_dilations)]
+    space = map(window_count, spread, kernel.shape[2:], strides, padding, dilations)
+    axes = "".join(f", {axis}" for axis in range(len(strides)))
+    return emit(
+        "convolution",
+        [x, kernel],
+        TensorType((x.shape[0], kernel.shape[0], *space), dtype or x.dtype),
+        dimension_numbers=f"#stablehlo.conv<[b, f{axes}]x[o, i{axes}]->[b, f{axes}]>",
+        window_strides=array_attribute(strides),
+        padding=padding_attribute(padding),
+        lhs_dilation=array_attribute(input_dilations),
+        rhs_dilation=array_attribute(dilations),
+        feature_group_count=f"{groups} : i64",
+        batch_group_count="1 : i64",
+        precision_config=_precision(),
+    )
+
+
+def cholesky(a: Value) -> Value:
+    """The lower factor. What lies above its diagonal is not specified."""
+    return emit("cholesky", [a], a.type, lower="true")
+
+
+def triangular_solve(a: Value, b: Value, *, left: bool, lower: bool, unit_diagonal: bool = False) -> Value:
+    """Solve `a x = b`, or `x a = b` if not `left`. Both have the same batch axes."""
+    return emit(
+        "triangular_solve",
+        [a, b],
+        b.type,
+        left_side=str(left).lower(),
+        lower=str(lower).lower(),
+        unit_diagonal=str(unit_diagonal).lower(),
+        transpose_a="#stablehlo<transpose NO_TRANSPOSE>",
+    )
+
+
+def fft(x: Value, kind: str, lengths: Sequence[int]) -> Value:
+    """`kind` is FFT, IFFT, RFFT or IRFFT, over the last one to three axes, whose `lengths` are static."""
+    last = lengths[-1] // 2 + 1 if kind == "RFFT" else lengths[-1]
+    result = TensorType((*x.shape[:-1], last), x.dtype.to_real() if kind == "IRFFT" else x.dtype.to_complex())
+    return emit("fft", [x], result, fft_type=f"#stablehlo<fft_type {kind}>", fft_length=array_attribute(lengths))

@@ -1,0 +1,39 @@
+"""Ops on bits and on truth values."""
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.hlo import Value
+from fxhlo_maps.registry import elementwise
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@elementwise(aten.bitwise_and, aten.__and__, aten.logical_and, prims.bitwise_and)
+def bitwise_and(x: Value, y: Value) -> Value:
+    return x & y
+
+
+@elementwise(aten.bitwise_or, aten.__or__, aten.logical_or, prims.bitwise_or)
+def bitwise_or(x: Value, y: Value) -> Value:
+    return x | y
+
+
+@elementwise(aten.bitwise_xor, aten.__xor__, aten.logical_xor, prims.bitwise_xor)
+def bitwise_xor(x: Value, y: Value) -> Value:
+    return x ^ y
+
+
+@elementwise(aten.bitwise_not, aten.logical_not, prims.bitwise_not)
+def bitwise_not(x: Value) -> Value:
+    return ~x
+
+
+@elementwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)
+def shift_left(x: Value, by: Value) -> Value:
+    return x << by
+
+
+@elementwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)
+def shift_right(x: Value, by: Value) -> Value:
+    return hlo.shift_right(x, by)

@@ -1,0 +1,63 @@
+"""Comparing, and choosing by comparison."""
+
+from collections.abc import Callable
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.hlo import Value
+from fxhlo_maps.registry import elementwise, rule
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _comparison(direction: str) -> Callable[[Value, Value], Value]:
+    def compare(x: Value, y: Value) -> Value:
+        return hlo.compare(x, y, direction)
+
+    return compare
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    elementwise(getattr(aten, _name), getattr(prims, _name), widen=False, dtype="common")(_comparison(_name.upper()))
+
+
+@elementwise(aten.maximum, prims.maximum, widen=False)
+def maximum(x: Value, y: Value) -> Value:
+    return hlo.maximum(x, y)
+
+
+@elementwise(aten.minimum, prims.minimum, widen=False)
+def minimum(x: Value, y: Value) -> Value:
+    return hlo.minimum(x, y)
+
+
+@elementwise(aten.clamp, aten.clamp_min, widen=False)
+def clamp(x: Value, low: Value | None, high: Value | None = None) -> Value:
+    x = x if low is None else hlo.maximum(x, low)
+    return x if high is None else hlo.minimum(x, high)
+
+
+@elementwise(aten.clamp_max, widen=False)
+def clamp_max(x: Value, high: Value) -> Value:
+    return hlo.minimum(x, high)
+
+
+@rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where, promote="x y")
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return hlo.select(condition.to(torch.bool), x, y)
+
+
+@rule(aten.masked_fill, promote="fill")
+def masked_fill(x: Value, mask: Value, fill: Value) -> Value:
+    return hlo.select(mask, fill, x)
+
+
+@rule(aten.isnan)
+def is_nan(x: Value) -> Value:
+    return hlo.is_nan(x)
+
+
+@rule(aten.isfinite, prims.isfinite)
+def is_finite(x: Value) -> Value:
+    return hlo.is_finite(x)

@@ -1,0 +1,99 @@
+"""Cutting tensors along an axis, and joining them."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.calling import Axis
+from fxhlo_maps.hlo import Size, TensorType, Value, sizes
+from fxhlo_maps.registry import rule
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_TO_THE_END = 2**62  # torch writes an open end as the largest int64
+
+
+def _span(size: Size, start: Size | None, end: Size | None, step: Size) -> tuple[Size, Size]:
+    """The first position and the length of a Python slice."""
+
+    def clamped(bound: Size) -> Size:
+        if sizes.known(bound >= 0):
+            return 0 if bound == 0 else size if sizes.known(bound >= _TO_THE_END) else sizes.minimum(bound, size)
+        return sizes.minimum(sizes.maximum(sizes.from_end(bound, size), 0), size)
+
+    first, last = clamped(start or 0), size if end is None else clamped(end)
+    return first, sizes.ceil_divide(last if first == 0 else sizes.maximum(sizes.plain(last - first), 0), step)
+
+
+def _agreed(length: Size, traced: Size) -> Size:
+    """Torch's simpler expression for a slice's length. It takes sizes to be at least 2, so each call checks it."""
+    if not hlo.is_defined(traced):
+        return length
+    hlo.require(sizes.equal(length, traced), f"a slice was traced with the length {traced}")
+    return traced
+
+
+@rule(aten.slice.Tensor)
+def slice_axis(x: Value, axis: Axis, start: Size | None, end: Size | None, step: Size, *, out: TensorType) -> Value:
+    first, length = _span(x.shape[axis], start, end, step)
+    return hlo.slice_axis(x, axis, first, _agreed(length, out.shape[axis]), step)
+
+
+@rule(aten.slice_scatter, promote="new")
+def slice_scatter(x: Value, new: Value, axis: Axis, start: Size | None, end: Size | None, step: Size) -> Value:
+    first, length = _span(x.shape[axis], start, end, step)
+    if _agreed(length, new.shape[axis]) == 0:
+        return x
+    if step != 1:
+        return hlo.scatter(x, [hlo.arange(new.shape[axis]) * step + first], [axis], new, at=axis)
+    return new if new.shape == x.shape else hlo.update_slice(x, new, axis, first)
+
+
+def _position(index: Size, size: Size, count: Size = 1) -> Size:
+    position = sizes.from_end(index, size)
+    for inside in (position >= 0, position + count <= size):
+        hlo.require(inside, f"the index {index} must lie inside an axis of size {size}")
+    return position
+
+
+@rule(aten.select.int)
+def select(x: Value, axis: Axis, index: Size) -> Value:
+    return hlo.select_index(x, axis, _position(index, x.shape[axis]))
+
+
+@rule(aten.select_scatter, promote="new")
+def select_scatter(x: Value, new: Value, axis: Axis, index: Size) -> Value:
+    return hlo.update_slice(x, hlo.unsqueeze(new, axis), axis, _position(index, x.shape[axis]))
+
+
+@rule(aten.narrow.default)
+def narrow(x: Value, axis: Axis, start: Size, length: Size) -> Value:
+    return hlo.slice_axis(x, axis, _position(start, x.shape[axis], length), length)
+
+
+@rule(aten.split_with_sizes, aten.split, aten.chunk, aten.unsafe_split, aten.unsafe_split_with_sizes)
+def split(x: Value, lengths: Any, axis: Axis, *, out: list[TensorType]) -> list[Value]:
+    pieces = [piece.shape[axis] for piece in out]
+    starts = [sizes.plain(start) for start in itertools.accumulate(pieces, initial=0)]
+    hlo.require(sizes.equal(starts[-1], x.shape[axis]), "the pieces of a split must add up to the whole")
+    return [hlo.slice_axis(x, axis, start, length) for start, length in zip(starts, pieces)]
+
+
+@rule(aten.unbind.int)
+def unbind(x: Value, axis: Axis, *, out: list[TensorType]) -> list[Value]:
+    hlo.require(sizes.equal(x.shape[axis], len(out)), "unbind gives a fixed number of tensors")
+    return [hlo.select_index(x, axis, index) for index in range(len(out))]
+
+
+@rule(aten.cat.default, prims.cat, promote="tensors")
+def cat(tensors: list[Value], axis: int, *, out: TensorType) -> Value:
+    rank = len(out.shape)
+    # Torch lets an empty vector stand beside tensors of any rank.
+    return hlo.concatenate([x for x in tensors if x.rank == rank], axis % rank)
+
+
+@rule(aten.stack, promote="tensors")
+def stack(tensors: list[Value], axis: int) -> Value:
+    return hlo.stack(tensors, axis % (tensors[0].rank + 1))

@@ -1,0 +1,83 @@
+"""Ops that give the same elements in another arrangement."""
+
+from typing import Any
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.calling import Axes, Axis, ReducedAxes
+from fxhlo_maps.hlo import TensorType, Value, sizes
+from fxhlo_maps.registry import rule
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@rule(aten.view.default, aten.reshape, aten._unsafe_view, aten._reshape_alias, aten.view_as, aten.reshape_as)
+@rule(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze, prims.reshape, prims.collapse_view, prims.split_dim)
+def reshape(x: Value, *shape: Any, out: TensorType) -> Value:
+    return hlo.reshape(x, out.shape)
+
+
+@rule(aten.squeeze.dim, aten.squeeze.dims, prims.squeeze)
+def squeeze(x: Value, axes: Axes) -> Value:
+    for axis in axes:
+        if sizes.is_symbolic(x.shape[axis]):
+            hlo.require(sizes.unequal(x.shape[axis], 1), "squeeze would drop this axis and change the rank")
+    return hlo.squeeze(x, [axis for axis in axes if x.shape[axis] == 1])
+
+
+@rule(aten.squeeze.default)
+def squeeze_all(x: Value, axes: ReducedAxes) -> Value:
+    return squeeze(x, axes)
+
+
+@rule(aten.expand, aten.expand_as, aten.broadcast_to)
+def expand(x: Value, shape: Any, *, implicit: bool = False, out: TensorType) -> Value:
+    return hlo.broadcast_to(x, out.shape)
+
+
+@rule(prims.broadcast_in_dim)
+def broadcast_in_dim(x: Value, shape: list[hlo.Size], axes: list[int]) -> Value:
+    return hlo.broadcast_in_dim(x, shape, axes)
+
+
+@rule(aten.permute, prims.transpose)
+def permute(x: Value, order: Axes) -> Value:
+    return hlo.transpose(x, order)
+
+
+@rule(aten.transpose.int)
+def transpose(x: Value, first: Axis, second: Axis) -> Value:
+    return hlo.swap_axes(x, first, second)
+
+
+@rule(aten.t)
+def transpose_matrix(x: Value) -> Value:
+    return hlo.transpose(x, reversed(range(x.rank)))
+
+
+@rule(aten.flip, prims.rev)
+def flip(x: Value, axes: Axes) -> Value:
+    return hlo.reverse(x, axes)
+
+
+@rule(aten.repeat)
+def repeat(x: Value, counts: list[hlo.Size], *, out: TensorType) -> Value:
+    shape = (1,) * (len(counts) - x.rank) + x.shape
+    pairs = [size for pair in zip(counts, shape) for size in pair]
+    return hlo.reshape(hlo.broadcast_in_dim(x, pairs, range(len(pairs) - 2 * x.rank + 1, len(pairs), 2)), out.shape)
+
+
+def _above_diagonal(x: Value) -> Value:
+    """For each position in a matrix, how far it lies above the diagonal."""
+    return hlo.iota(x.shape[-2:], 1) - hlo.iota(x.shape[-2:], 0)
+
+
+@rule(aten.tril)
+def tril(x: Value, diagonal: hlo.Size) -> Value:
+    return hlo.select(_above_diagonal(x) <= diagonal, x, 0)
+
+
+@rule(aten.triu)
+def triu(x: Value, diagonal: hlo.Size) -> Value:
+    return hlo.select(_above_diagonal(x) >= diagonal, x, 0)

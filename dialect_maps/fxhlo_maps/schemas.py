@@ -1,0 +1,156 @@
+"""What torch declares about an op. The one file that reads its private schema objects."""
+
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+# An overload such as `aten.add.Tensor`, a higher-order op such as `cond`, or a Python function.
+Op: TypeAlias = Any
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    default: Any
+    keyword_only: bool
+    written: bool
+    list_length: int | None
+
+
+def higher_order(name: str) -> Op:
+    """An op that takes graphs, such as "cond". Torch defines each one only when its module is imported."""
+    importlib.import_module(f"torch._higher_order_ops.{name.removesuffix('_impl')}")
+    return getattr(torch.ops.higher_order, name)
+
+
+def has_schema(op: Op) -> bool:
+    return isinstance(op, OpOverload)
+
+
+def op_name(op: Op) -> str:
+    if isinstance(op, OpOverload | OpOverloadPacket | str):
+        return str(op)
+    return f"{op.__module__.lstrip('_')}.{op.__name__}" if hasattr(op, "__name__") else repr(op)
+
+
+@functools.cache
+def parameters(op: Op) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(
+            argument.name,
+            str(argument.type),
+            argument.default_value,
+            argument.kwarg_only,
+            argument.alias_info is not None and argument.alias_info.is_write,
+            argument.N,
+        )
+        for argument in op._schema.arguments
+    )
+
+
+def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by name, in the schema's order, with defaults filled in."""
+    bound = {}
+    for index, parameter in enumerate(parameters(op)):
+        value = args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default)
+        if parameter.list_length and isinstance(value, int) and not isinstance(value, bool):
+            value = [value] * parameter.list_length
+        bound[parameter.name] = value
+    return bound
+
+
+@functools.cache
+def writes(op: Op) -> bool:
+    return has_schema(op) and op._schema.is_mutable
+
+
+def updates_statistics(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """The norms write to their running statistics in training, although their schemas do not say so."""
+    if not has_schema(op) or not _keeps_statistics(op):
+        return False
+    arguments = bind(op, args, kwargs)
+    return arguments["running_mean"] is not None and arguments.get("training", arguments.get("use_input_stats", False))
+
+
+@functools.cache
+def _keeps_statistics(op: Op) -> bool:
+    return (
+        op.namespace == "aten"
+        and {"running_mean", "momentum"} <= {each.name for each in parameters(op)}
+        and not op.name().endswith("functional")
+    )
+
+
+def returns_view(op: Op) -> bool:
+    return has_schema(op) and any(result.alias_info is not None for result in op._schema.returns)
+
+
+@functools.cache
+def is_composite(op: Op) -> bool:
+    """Whether eager itself runs this op as a sequence of other ops."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return has_schema(op) and (key in op.py_kernels or (_is_dispatched(op) and op.has_kernel_for_dispatch_key(key)))
+
+
+def _is_dispatched(op: Op) -> bool:
+    """False for TorchScript's own overloads, such as `aten.add.int`."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def overloads(op: Op) -> list[Op]:
+    """The op itself, or for a packet such as `aten.add` its overloads that write to no argument."""
+    if not isinstance(op, OpOverloadPacket):
+        return [op]
+    every = [overload for overload in map(functools.partial(getattr, op), op.overloads()) if _is_dispatched(overload)]
+    return [overload for overload in every if not writes(overload)] or every
+
+
+@functools.cache
+def functional_form(op: Op) -> Op | None:
+    """The overload that returns what an in-place or `out=` overload writes."""
+    if any(each.written and not each.keyword_only for each in parameters(op)[1:]):
+        return None
+    if op is torch.ops.prims.copy_to.default:
+        return torch.ops.aten.copy.default
+    namespace, name = op._schema.name.split("::")
+    if name.startswith("__i"):
+        name = f"__{name[3:]}"
+    elif not name.endswith("__"):
+        name = name.removesuffix("_")
+
+    def inputs(overload: Op) -> list[tuple[str, bool]]:
+        return [(each.type, each.keyword_only) for each in parameters(overload) if not is_out(each)]
+
+    def matches(overload: Op) -> bool:
+        # The `out=` form of a factory takes its dtype and placement from `out`.
+        placement = ("dtype", "layout", "device", "pin_memory") if any(map(is_out, parameters(op))) else ()
+        named = {each.name for each in parameters(op)}
+        implied = [each.name in placement and each.name not in named for each in parameters(overload)]
+        return inputs(op) == [kind for kind, skip in zip(inputs(overload), implied) if not skip]
+
+    packets = [getattr(getattr(torch.ops, namespace), each, None) for each in (name, f"{name}_functional")]
+    candidates = [overload for packet in packets if packet is not None for overload in overloads(packet)]
+    return next((overload for overload in candidates if not writes(overload) and matches(overload)), None)
+
+
+def is_out(parameter: Parameter) -> bool:
+    return parameter.written and parameter.keyword_only
+
+
+@functools.cache
+def _common_dtype(operands: tuple[Any, ...], default: torch.dtype) -> torch.dtype:
+    examples = [
+        operand() if isinstance(operand, type) else torch.empty([1] * operand[1], dtype=operand[0], device="meta")
+        for operand in operands
+    ]
+    return elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH)[1]
+
+
+def common_dtype(*operands: type | tuple[torch.dtype, bool]) -> torch.dtype:
+    """Torch's promotion of Python number types and of tensors, each given as (dtype, whether it has axes)."""
+    return _common_dtype(operands, torch.get_default_dtype())

@@ -1,0 +1,233 @@
+"""From a captured program to `@main`: lays out the arguments and results around the walk."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from fxhlo import graphs, passes, problems
+from fxhlo import torch_internals as internals
+from fxhlo.capture import Captured, Source
+from fxhlo.decompose import Lowerings
+from fxhlo.guards import InputRules
+from fxhlo.options import Options
+from fxhlo.signature import WEIGHT_ROLES, Signature, Slot, size_symbol
+from fxhlo.structure import Structure
+from fxhlo.tying import merge_tied_weights, refuse_overlapping_state
+from fxhlo.walk import Walker
+from fxhlo_maps import hlo
+from fxhlo_maps.calling import number_type
+from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.hlo import TensorType, Value, sizes
+from fxhlo_maps.hlo.builder import Builder, Guard, Site
+
+# A constant with more elements than this is an argument, so that the text stays readable.
+LARGEST_INLINE_CONSTANT = 256
+RANDOM_STATE = "random_state"
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A module, and all that is needed to call it like the model."""
+
+    module: Any
+    signature: Signature
+    structure: Structure
+    input_rules: InputRules
+    fixed_outputs: Mapping[str, Any]  # outputs that are not computed, such as None, by name
+    weights: Mapping[str, torch.Tensor]  # every parameter, buffer and constant, by the name of its argument
+    state_dict_names: Mapping[str, str]  # for each, the weight that holds it: tied names share one
+
+
+def lower(captured: Captured, options: Options) -> Lowered:
+    with Builder().active() as builder:
+        return _Main(captured, options, builder).build()
+
+
+class _Main:
+    def __init__(self, captured: Captured, options: Options, builder: Builder) -> None:
+        self.captured, self.holders = merge_tied_weights(captured)
+        self.options, self.builder = options, builder
+        self.sources, self.facts = self.captured.sources, self.captured.facts
+        self.arguments: list[tuple[Slot, Value]] = []
+        self.results: list[tuple[Slot, Value]] = []
+        self.names: dict[sympy.Symbol, str] = {}  # of the sizes that the host knows
+        self.fixed_outputs: dict[str, Any] = {}
+
+    def build(self) -> Lowered:
+        lowerings = Lowerings(self.options, self.facts)
+        prepared = passes.prepare(self.captured.graph, lowerings)
+        written = sorted({*prepared.written, *self.captured.updated})
+        refuse_overlapping_state(self.sources, written)
+        inputs = [self._input(source, index in written) for index, source in enumerate(self.sources)]
+        self._define_sizes()
+
+        walker = Walker(lowerings)
+        walker.require_guards("assumed while rewriting in-place ops and regions")
+        outputs = graphs.leaves(walker.walk(prepared.graph, inputs))
+        if walker.problems:
+            raise problems.summary(walker.problems) from walker.problems[0].error
+
+        self.builder.locate(Site())
+        names = self.captured.structure.output_names()
+        for name, output in zip(names, outputs):
+            self._output(name, output)
+        updates = dict(zip([*self.captured.updated, *prepared.written], outputs[len(names) :], strict=True))
+        for index in written:
+            self._update(self.sources[index].name, hlo.with_shape(updates[index], inputs[index].shape))
+        self._add_random_state()
+        self._add_size_arguments()
+        return self._finish(prepared)
+
+    def _input(self, source: Source, is_written: bool) -> Any:
+        kind = graphs.type_of(source.example)
+        if isinstance(source.example, torch.SymInt):
+            self._argument(Slot(source.name, "input", torch.int64, (), number=kind))
+        if not isinstance(kind, TensorType):
+            return kind
+        if kind.dtype not in hlo.DTYPES or source.example.layout != torch.strided:
+            raise UnsupportedError(
+                f"{source.name}: StableHLO has no type for a {source.example.layout} {kind.dtype} tensor"
+            )
+        if source.role != "input" and not is_written and not source.example.is_meta:
+            is_small = source.role == "constant" and source.example.numel() <= LARGEST_INLINE_CONSTANT
+            if is_small or self.options.weights == "constants":
+                return hlo.constant(source.example, kind.dtype)
+        return self._argument(Slot(source.name, source.role, kind.dtype, kind.shape))
+
+    def _argument(self, slot: Slot) -> Value:
+        value = self.builder.argument(TensorType(slot.sizes, slot.dtype))
+        self.arguments.append((slot, value))
+        return value
+
+    def _define_sizes(self) -> None:
+        """Read each symbol from the first axis that gives it alone, else from one such as `2*n + 1`, else from an int."""
+        axes = [(size, slot, value, axis) for slot, value in self.arguments for axis, size in enumerate(slot.sizes)]
+        numbers = [(slot.number, slot, value, None) for slot, value in self.arguments if slot.number is not None]
+        for size, slot, value, axis in sorted(axes, key=lambda each: not isinstance(each[0], sympy.Symbol)) + numbers:
+            if (linear := sizes.as_linear(size)) and linear.symbol not in self.names:
+                default = re.sub(r"\W", "_", slot.name if axis is None else f"{slot.name}_dim{axis}")
+                self.names[linear.symbol] = self.facts.names.get(linear.symbol) or self._unused(default)
+                hlo.define_from_argument(linear, value, axis)
+
+    def _unused(self, name: str) -> str:
+        taken = {*self.names.values(), *self.facts.names.values()}
+        while name in taken:
+            name += "_"
+        return name
+
+    def _output(self, name: str, output: Any) -> None:
+        if isinstance(output, Value):
+            self.results.append((Slot(name, "output", output.dtype, output.shape), output))
+        elif sizes.is_symbolic(output):
+            value = hlo.as_value(output, _NUMBER_DTYPES[number_type(output)])
+            self.results.append((Slot(name, "output", value.dtype, (), number=output), value))
+        else:
+            self.fixed_outputs[name] = output
+
+    def _update(self, name: str, value: Value) -> None:
+        self.results.append((Slot(name, "update", value.dtype, value.shape, replaces=name), value))
+
+    def _add_random_state(self) -> None:
+        if (state := self.builder.random_state) is not None:
+            self.arguments.append((Slot(RANDOM_STATE, RANDOM_STATE, state.dtype, state.shape), state))
+            self._update(RANDOM_STATE, hlo.next_random_state(state))
+
+    def _add_size_arguments(self) -> None:
+        """A size that comes from data is also a result, so that the runtime can measure it first."""
+        requested = dict(self.builder.size_arguments)
+        for index, (slot, value) in enumerate(self.arguments):
+            if slot.number in requested:  # an int input that shapes depend on
+                self.builder.merge_arguments(requested.pop(slot.number), value)
+                self.arguments[index] = (Slot(slot.name, "size", slot.dtype, (), number=slot.number), value)
+        needed = sizes.symbols_in(*requested, *(hlo.resolved(size) for slot, _ in self.results for size in slot.sizes))
+        for symbol, value in self.builder.measured.items():
+            if symbol in needed and symbol not in self.names:
+                self.names[symbol] = name = self._unused(f"count{sum(slot.role == 'size' for slot, _ in self.results)}")
+                self.results.append((Slot(name, "size", value.dtype, (), number=symbol), value))
+        for size, value in requested.items():
+            name = str(self._named(size))
+            self.arguments.append((Slot(name, "size", value.dtype, (), number=size), value))
+
+    def _named(self, size: Any) -> Any:
+        size = hlo.resolved(size)
+        return sizes.substituted(
+            size, {s: size_symbol(self.names[s]) for s in sizes.symbols_in(size) & self.names.keys()}
+        )
+
+    def _named_slot(self, slot: Slot) -> Slot:
+        if slot.number is None and sizes.is_static(slot.sizes):
+            return slot
+        shape = tuple(map(self._named, slot.sizes))
+        return Slot(slot.name, slot.role, slot.dtype, shape, slot.replaces, self._named(slot.number))
+
+    def _finish(self, prepared: passes.Prepared) -> Lowered:
+        order = {role: index for index, role in enumerate((*WEIGHT_ROLES, RANDOM_STATE))}
+        self.arguments.sort(key=lambda each: order.get(each[0].role, len(order)))
+        slots = [tuple(self._named_slot(slot) for slot, _ in side) for side in (self.arguments, self.results)]
+        signature = Signature(*slots, self._ranges(), self._guards())
+        state = signature.state
+        module = self.builder.finish(
+            [(value, _labels(slot, state)) for slot, (_, value) in zip(signature.arguments, self.arguments)],
+            [(value, _labels(slot, {})) for slot, (_, value) in zip(signature.results, self.results)],
+        )
+        weights = {source.name: source.example for source in self.sources if source.role != "input"}
+        structure, rules = self.captured.structure, self._input_rules(prepared)
+        return Lowered(module, signature, structure, rules, self.fixed_outputs, weights, self.holders)
+
+    def _ranges(self) -> dict[str, internals.Range]:
+        ranges: dict[str, internals.Range] = {}
+        for symbol, name in self.names.items():
+            if symbol in self.facts.examples:
+                low, high = self.facts.ranges.get(symbol, (None, None))
+                # Tracing assumes that sizes are at least 2, but torch allows 0 and 1 unless the user has said otherwise.
+                low = 0 if low == 2 and symbol not in self.facts.declared else low
+                shared = ranges.get(name, (None, None))
+                ranges[name] = _tightest(max, low, shared[0]), _tightest(min, high, shared[1])
+        return ranges
+
+    def _guards(self) -> tuple[Guard, ...]:
+        traced = [Guard(condition, "assumed when the model was traced") for condition in self.facts.guards]
+        named = {}
+        for condition, reason in (*traced, *self.builder.guards.values()):
+            if sizes.symbols_in(hlo.resolved(condition)) <= self.names.keys():
+                named.setdefault(self._named(condition), reason)
+        return tuple(Guard(condition, reason) for condition, reason in named.items() if condition is not True)
+
+    def _input_rules(self, prepared: passes.Prepared) -> InputRules:
+        inputs = {index: source for index, source in enumerate(self.sources) if source.role == "input"}
+        tensors = {index: source for index, source in inputs.items() if isinstance(source.example, torch.Tensor)}
+        others = [source for index, source in inputs.items() if index not in tensors]
+        fixed = {source.name: source.example for source in others if not isinstance(source.example, torch.SymInt)}
+        if not prepared.reads_storage:
+            return InputRules(fixed)
+        orders = {source.name: _axis_order(source.example) for source in tensors.values()}
+        offsets = {
+            source.name: internals.example_value(source.example.storage_offset())
+            for index, source in tensors.items()
+            if index in prepared.addressed
+        }
+        return InputRules(fixed, orders, offsets)
+
+
+def _axis_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(tensor.dim()), key=lambda axis: -internals.example_value(tensor.stride(axis))))
+
+
+def _tightest(choose: Any, *bounds: int | None) -> int | None:
+    return choose((bound for bound in bounds if bound is not None), default=None)
+
+
+def _labels(slot: Slot, state: Mapping[str, int]) -> dict[str, Any]:
+    labels: dict[str, Any] = {"fxhlo.name": slot.name, "fxhlo.role": slot.role}
+    if slot.shape_label:
+        labels["fxhlo.shape"] = slot.shape_label
+    if slot.replaces:
+        labels["fxhlo.replaces"] = slot.replaces
+    if slot.name in state and slot.role != "input":
+        labels["tf.aliasing_output"] = state[slot.name]  # the attribute that lets XLA update it in place
+    return labels

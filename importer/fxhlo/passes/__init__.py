@@ -1,0 +1,30 @@
+"""Turns a captured graph into one that the walker can lower node by node: flat, and free of writes."""
+
+from typing import NamedTuple
+
+from torch.fx import Graph
+
+from fxhlo.decompose import Lowerings
+from fxhlo.passes.functionalize import Functionalizer
+from fxhlo.passes.inline import Inliner
+
+
+class Prepared(NamedTuple):
+    """The graph returns the original's outputs and, beside them, the final value of each `written` placeholder."""
+
+    graph: Graph
+    written: tuple[int, ...] = ()
+    # Whether the results depend on how the inputs lie in memory, and the placeholders whose offset matters too.
+    reads_storage: bool = False
+    addressed: tuple[int, ...] = ()
+
+
+def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
+    """Most graphs need neither pass, and are returned as they are."""
+    inliner = Inliner(lowerings)
+    if any(map(inliner.concerns, graph.nodes)):
+        graph = inliner.run(graph)
+    if not any(map(Functionalizer.concerns, graph.nodes)):
+        return Prepared(graph)
+    functionalizer = Functionalizer(graph, lowerings.tracer)
+    return Prepared(functionalizer.graph, *functionalizer.run())

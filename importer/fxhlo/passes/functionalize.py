@@ -1,0 +1,209 @@
+"""Replaces each write by the op that returns the new value, without tracing the graph again.
+
+A write to a view is carried up to the tensor that owns the memory. Any other view of that memory is taken afresh when
+it is next read. Only memory that is written to, or addressed by `as_strided`, is followed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxhlo.graphs import Rewriter, attribute, map_leaves, placeholders, result_type, site_of
+from fxhlo.passes.aliasing import Aliases, changes_view, producer, written_tensors
+from fxhlo.torch_internals import expression
+from fxhlo.tracing import Tracer, argument_types
+from fxhlo_maps import schemas
+from fxhlo_maps.decompositions.aliasing import read_storage, write_through
+from fxhlo_maps.errors import UnsupportedError
+
+aten = torch.ops.aten
+
+_STORAGE_VIEWS = {aten.as_strided.default, aten.as_strided_.default, torch.ops.prims.as_strided.default}
+_STORAGE_READS = {*_STORAGE_VIEWS, aten.as_strided_copy.default}
+
+
+@dataclass(eq=False)
+class _Tensor:
+    """One tensor of the eager program."""
+
+    value: Node  # in the new graph; out of date if `writes` is behind the root's
+    base: _Tensor | None = None
+    view: Node | None = None  # how this was taken from the base
+    viewed: Node | None = None  # the base's value among the arguments of that view
+    writes: int = 0
+
+    @property
+    def root(self) -> _Tensor:
+        tensor = self
+        while tensor.base:
+            tensor = tensor.base
+        return tensor
+
+
+def _rewritable(op: schemas.Op) -> bool:
+    """The walker reports any other write as unsupported."""
+    return schemas.writes(op) and schemas.functional_form(op) is not None
+
+
+class Functionalizer(Rewriter):
+    def __init__(self, source: Graph, tracer: Tracer) -> None:
+        super().__init__()
+        self.source, self.tracer, self.aliases = source, tracer, Aliases(tracer)
+        self.copies: dict[Node, Any] = {}
+        self.tensors: dict[Node, _Tensor] = {}
+        self.addressed: set[Node] = set()
+        # For each root that is followed, the last node at which that matters.
+        self.followed_until = {
+            self.aliases.root(tensor): node
+            for node in filter(self.concerns, source.nodes)
+            for tensor in (written_tensors(node) if schemas.writes(node.target) else node.args[:1])
+            if isinstance(tensor, Node)
+        }
+        self.open_roots: dict[_Tensor, Node] = {}
+        # For each call, the value and count of writes that its followed inputs had at the time.
+        self.taken: dict[Node, dict[Node, tuple[Node, int]]] = {}
+
+    @staticmethod
+    def concerns(node: Node) -> bool:
+        return _rewritable(node.target) or node.target in _STORAGE_READS
+
+    def run(self) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
+        """Returns the fields of `Prepared` that follow the graph."""
+        for node in self.source.nodes:
+            if node.op == "placeholder":
+                self.copies[node] = self.placeholder(node)
+            elif node.op == "get_attr":
+                self.copies[node] = attribute(node)
+            elif node.op == "call_function":
+                self._visit(node)
+            if node in self.followed_until:
+                self.tensors[node] = _Tensor(self.copies[node])
+                self.open_roots[self.tensors[node]] = self.followed_until[node]
+        inputs = dict(enumerate(placeholders(self.source)))
+        written = {index: self.tensors[node] for index, node in inputs.items() if node in self.tensors}
+        written = {index: tensor for index, tensor in written.items() if tensor.writes and tensor.base is None}
+        outputs = self._current(self.source.output_node().args[0])
+        self.graph.output((outputs, [tensor.value for tensor in written.values()]) if written else outputs)
+        return tuple(written), bool(self.addressed), tuple(i for i, node in inputs.items() if node in self.addressed)
+
+    def _current(self, nest: Any) -> Any:
+        def value(leaf: Any) -> Any:
+            if not isinstance(leaf, Node):
+                return leaf
+            return self._read(self.tensors[leaf]) if leaf in self.tensors else self.copies[leaf]
+
+        return map_leaves(value, nest)
+
+    def _visit(self, node: Node) -> None:
+        call, index = producer(node)
+        op = node.target
+        if op in _STORAGE_READS:
+            self._address(node)
+        elif _rewritable(op):
+            (self._change_view if changes_view(op) else self._assign)(node)
+        elif index is not None and _rewritable(call.target):
+            self.tensors[node] = self.tensors[written_tensors(call)[index]]
+        else:
+            self._copy(node, op)
+            if self.taken.get(call):
+                self._follow(node, self.aliases.base(node))
+
+    def _copy(self, node: Node, op: schemas.Op) -> None:
+        self.copies[node] = self.call(op, self._current(node.args), self._current(node.kwargs), node)
+        followed = {source: self.tensors[source] for source in node.all_input_nodes if source in self.tensors}
+        self.taken[node] = {
+            source: (tensor.value, tensor.writes)
+            for source, tensor in followed.items()
+            if node <= self.open_roots[tensor.root]
+        }
+
+    def _follow(self, node: Node, base: Node | None) -> None:
+        if base in self.taken[producer(node)[0]]:
+            parent, view = self.tensors[base], self.copies[node]
+            self.tensors[node] = _Tensor(view, parent, view, *self.taken[producer(node)[0]][base])
+
+    def _address(self, node: Node) -> None:
+        """`as_strided` ignores the view that it is given and addresses the root's memory."""
+        tensor, shape, strides, offset = schemas.bind(node.target, node.args, node.kwargs).values()
+        root = self.tensors[tensor].root
+        owner = self.aliases.root(tensor)
+        self.addressed.add(owner)
+        start = expression(tensor.meta["val"].storage_offset()) if offset is None else offset
+        layout = [expression(size) for size in (owner.meta["val"].storage_offset(), *owner.meta["val"].stride())]
+        view = self.call(read_storage, (root.value, layout, *self._current((shape, strides, start))), {}, node)
+        self.copies[node] = view
+        if node.target in _STORAGE_VIEWS:
+            self.tensors[node] = _Tensor(view, root, view, root.value, root.writes)
+        if changes_view(node.target):
+            self._rebind(tensor, node)
+
+    def _change_view(self, node: Node) -> None:
+        self._copy(node, schemas.functional_form(node.target))
+        self._follow(node, node.args[0])
+        self._rebind(node.args[0], node)
+
+    def _rebind(self, tensor: Node, changed: Node) -> None:
+        if tensor.op != "placeholder":
+            self.tensors[tensor] = self.tensors[changed]
+        elif changed.target is not aten.detach_.default:
+            raise _refusal(changed, "changes the shape or strides of an input or a weight")
+
+    def _assign(self, node: Node) -> None:
+        op = schemas.functional_form(node.target)
+        destinations = written_tensors(node)
+        outs = {each.name for each in schemas.parameters(node.target) if schemas.is_out(each)}
+        args = self._current(node.args)
+        kwargs = self._current({name: argument for name, argument in node.kwargs.items() if name not in outs})
+        takes_dtype = any(each.name == "dtype" and each.keyword_only for each in schemas.parameters(op))
+        if outs and takes_dtype and kwargs.get("dtype") is None:
+            kwargs["dtype"] = destinations[0].meta["val"].dtype
+        result = self.call(op, args, kwargs, node, val=self.tracer.result(op, *argument_types((args, kwargs))))
+        several = not isinstance(result.meta["val"], torch.Tensor)
+        for index, destination in enumerate(destinations):
+            self._write(self.tensors[destination], self.item(result, index) if several else result, node)
+        if not several:
+            self.tensors[node] = self.tensors[destinations[0]]
+
+    def _write(self, tensor: _Tensor, value: Node, like: Node) -> None:
+        old, new = result_type(tensor.value), result_type(value)
+        if new.dtype != old.dtype:
+            cast = self.tracer.result(aten.to.dtype, (new, old.dtype), {})
+            value = self.call(aten.to.dtype, (value, old.dtype), {}, like, val=cast)
+        if len(new.shape) != len(old.shape) or any(
+            a != b for a, b in zip(new.shape, old.shape) if type(a) is type(b) is int
+        ):
+            if tensor.base or tensor.root in [self.tensors.get(node) for node in placeholders(self.source)]:
+                raise _refusal(like, "resizes an input, a weight or a view")
+        written, root = [(tensor, value)], tensor.root
+        while tensor.base:
+            call, index = producer(tensor.view)
+            base = self._read(tensor.base)
+            if call.args[0] is not tensor.viewed:
+                raise _refusal(like, f"writes through a view made by {schemas.op_name(call.target)}")
+            arguments = (base, value, call.target, call.args[1:], call.kwargs, index)
+            tensor, value = tensor.base, self.call(write_through, arguments, {}, like, val=base.meta["val"])
+            written.append((tensor, value))
+        writes = root.writes + 1
+        for tensor, value in written:
+            tensor.value, tensor.writes = value, writes
+
+    def _read(self, tensor: _Tensor) -> Node:
+        if tensor.base and tensor.writes != tensor.root.writes:
+            call, index = producer(tensor.view)
+            base = self._read(tensor.base)
+            args, kwargs = map_leaves(lambda leaf: base if leaf is tensor.viewed else leaf, (call.args, call.kwargs))
+            value = self.call(call.target, args, kwargs, call)
+            tensor.value = value if index is None else self.item(value, index)
+            tensor.writes = tensor.root.writes
+        return tensor.value
+
+
+def _refusal(node: Node, problem: str) -> UnsupportedError:
+    site = site_of(node)
+    return UnsupportedError(
+        f"{site.op} {problem}, which a module cannot express" + f" ({site.source})" * bool(site.file)
+    )

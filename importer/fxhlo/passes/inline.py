@@ -1,0 +1,125 @@
+"""Splices in what has no meaning node by node: `no_grad`, autocast and `vmap` regions, and ops that write on the side."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxhlo.decompose import Lowerings
+from fxhlo.graphs import Rewriter, attribute, leaves, map_leaves, placeholders
+from fxhlo.tracing import argument_types
+from fxhlo_maps import schemas
+from fxhlo_maps.hlo import TensorType
+
+_VMAP_DEPTH = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+_REGIONS = {"wrap_with_set_grad_enabled", "wrap_with_autocast", "lazy_load_decompositions", *_VMAP_DEPTH}
+
+
+def _name(node: Node) -> str:
+    return "" if schemas.has_schema(node.target) else getattr(node.target, "__name__", "")
+
+
+class Inliner(Rewriter):
+    def __init__(self, lowerings: Lowerings) -> None:
+        super().__init__()
+        self.lowerings = lowerings
+        self.autocast: Any = None
+
+    def concerns(self, node: Node) -> bool:
+        return _name(node) in _REGIONS or self._writes_on_the_side(node)
+
+    def _writes_on_the_side(self, node: Node) -> bool:
+        op = node.target
+        if schemas.writes(op):
+            return schemas.functional_form(op) is None or op in self.lowerings.user_decompositions
+        return schemas.updates_statistics(op, node.args, node.kwargs)
+
+    def run(self, graph: Graph) -> Graph:
+        self.graph.output(self._splice(graph, [self.placeholder(node) for node in placeholders(graph)]))
+        return self.graph
+
+    def _splice(self, graph: Graph, inputs: Sequence[Any], origin: Node | None = None) -> Any:
+        """Copy a graph's nodes. Those of a recorded graph all stand for `origin`."""
+        copies: dict[Node, Any] = dict(zip(placeholders(graph), inputs, strict=True))
+
+        def copied(nest: Any) -> Any:
+            return map_leaves(lambda leaf: copies[leaf] if isinstance(leaf, Node) else leaf, nest)
+
+        nodes = iter(graph.nodes)
+        for node in nodes:
+            if node.op == "get_attr":
+                copies[node] = attribute(node)
+            elif _name(node) == "_vmap_increment_nesting":
+                copies |= self._vmap([node, *_until_vmap_ends(nodes)], copies)
+            elif node.op == "call_function":
+                copies[node] = self._node(node, copied(node.args), copied(node.kwargs), origin)
+        return copied(graph.output_node().args[0])
+
+    def _node(self, node: Node, args: Any, kwargs: Any, origin: Node | None) -> Any:
+        op, name, like = node.target, _name(node), origin or node
+        if op is operator.getitem and not isinstance(args[0], Node):
+            return args[0][args[1]]
+        if name == "lazy_load_decompositions":
+            return None
+        if name == "wrap_with_set_grad_enabled":
+            return self._splice(args[1].graph, args[2:])
+        if name == "wrap_with_autocast":
+            return self._autocast_region(*args)
+        recorded = None
+        if self.autocast and origin is None and schemas.has_schema(op) and not schemas.returns_view(op):
+            recorded = self._with_casts(op, args, kwargs)
+        if recorded is None and self._writes_on_the_side(node):
+            recorded = self.lowerings.decomposed(op, *argument_types((args, kwargs)))
+        if recorded is not None:
+            return self._splice(recorded, _tensors((args, kwargs)), like)
+        return self.call(op, args, kwargs, like, val=node.meta.get("val"))
+
+    def _autocast_region(self, device: str, dtype: Any, enabled: bool, _: Any, body: Any, *inputs: Any) -> Any:
+        outer = self.autocast
+        if enabled:
+            self.autocast = torch.autocast(device, dtype, cache_enabled=False)
+        elif outer and outer.device == device:
+            self.autocast = None
+        results = self._splice(body.graph, inputs)
+        self.autocast = outer
+        return results
+
+    def _with_casts(self, op: schemas.Op, args: Any, kwargs: Any) -> Graph | None:
+        """The op as autocast runs it, if autocast adds any cast."""
+        if not any(tensor.meta["val"].is_floating_point() for tensor in _tensors((args, kwargs))):
+            return None
+        recorded = self.lowerings.tracer.record(op, *argument_types((args, kwargs)), autocast=self.autocast)
+        casts = recorded and recorded.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default)
+        return recorded if casts else None
+
+    def _vmap(self, span: list[Node], copies: dict[Node, Any]) -> dict[Node, Any]:
+        """Run the nodes of a `vmap` for real, which turns them into ops on whole batches."""
+        inside = set(span)
+        inputs = list({source: None for node in span for source in node.all_input_nodes if source not in inside})
+        outputs = [node for node in span if not inside.issuperset(node.users)]
+
+        def replay(*values: Any) -> list[Any]:
+            known = dict(zip(inputs, values))
+            for node in span:
+                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+                known[node] = node.target(*args, **kwargs)
+            return [known[node] for node in outputs]
+
+        recorded = self.lowerings.tracer.record(replay, argument_types(inputs), {})
+        origin = next(node for node in span if schemas.has_schema(node.target) or node in outputs)
+        return dict(zip(outputs, self._splice(recorded, [copies[node] for node in _tensors(inputs)], origin)))
+
+
+def _until_vmap_ends(nodes: Iterator[Node]) -> Iterator[Node]:
+    depth = 1
+    for node in nodes:
+        yield node
+        depth += _VMAP_DEPTH.get(_name(node), 0)
+        if depth == 0:
+            return
+
+
+def _tensors(nest: Any) -> list[Node]:
+    return [leaf for leaf in leaves(nest) if isinstance(leaf, Node) and isinstance(argument_types(leaf), TensorType)]

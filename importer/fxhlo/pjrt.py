@@ -1,0 +1,75 @@
+"""One PJRT device: compiling for it, and moving tensors to and from it. The one file that uses jax's private API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.extend import backend
+from jaxlib import _jax
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from fxhlo_maps import hlo
+from fxhlo_maps.errors import Error
+
+# XLA would otherwise skip the rounding in float32 -> bfloat16 -> float32, which eager performs.
+_EXACT = {"xla_allow_excess_precision": False}
+
+
+def find_device(choice: Any) -> Any:
+    """From None (JAX's default), a platform such as "cpu", a name such as "cuda:1", or a JAX device."""
+    if choice is None:
+        choice = jax.config.jax_default_device
+    if isinstance(choice, jax.Device):
+        return choice
+    platform, _, index = str(choice or "").partition(":")
+    try:
+        return jax.local_devices(backend=platform or None)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise Error(f"there is no PJRT device {str(choice)!r}: {error}") from None
+
+
+class Device:
+    def __init__(self, choice: Any) -> None:
+        self.device = find_device(choice)
+        self.is_host = self.device.platform == "cpu"
+
+    def compile(self, module: bytes) -> Any:
+        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=_EXACT)
+        return self.device.client.compile_and_load(module, [self.device], options)
+
+    def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
+        return [shards[0] for shards in executable.execute_sharded(arguments).disassemble_into_single_device_arrays()]
+
+    def put(self, tensor: torch.Tensor) -> Any:
+        """The tensor on this device. It shares the tensor's memory if that is on the device, row-major and aligned."""
+        if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.detach().resolve_conj().resolve_neg()
+        if self.is_host and tensor.is_cpu and tensor.numel():
+            return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(_row_major(tensor)), self.device, None)
+        with jax.enable_x64(True):  # or JAX would narrow 64-bit types
+            if tensor.is_cuda and self.device.platform == "gpu" and tensor.numel():
+                return jax.dlpack.from_dlpack(_row_major(tensor), device=self.device)
+            return jax.device_put(hlo.to_numpy(tensor), self.device)
+
+    def put_copy(self, tensor: torch.Tensor) -> Any:
+        """The tensor in memory that the device owns, which is all that XLA will update in place."""
+        with jax.enable_x64(True):
+            return jax.device_put(self.put(tensor), self.device, may_alias=False)
+
+    def get(self, array: Any, where: torch.device) -> torch.Tensor:
+        """Waits for the array, and takes over its memory if it is already where it is wanted."""
+        if self.is_host:
+            tensor = from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array))
+        elif where.type == "cuda" and self.device.platform == "gpu":
+            tensor = from_dlpack(array)
+        else:
+            tensor = hlo.from_numpy(np.asarray(array))
+        return tensor if tensor.device == where else tensor.to(where)
+
+
+def _row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch allows any stride on an axis of size 1, which XLA would take for another layout."""
+    tensor = tensor.contiguous()
+    return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor

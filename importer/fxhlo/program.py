@@ -1,0 +1,94 @@
+"""`Program`: an imported model, as users hold it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxhlo import guards, modules
+from fxhlo.lower import Lowered
+from fxhlo.runtime import Runtime
+from fxhlo.signature import Signature, size_symbol
+from fxhlo.weights import Weights
+from fxhlo_maps.errors import InputError
+from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo.builder import Guard
+
+
+class Program:
+    """A StableHLO module with its weights. Made by `export`, `import_program` and `import_graph`."""
+
+    def __init__(self, lowered: Lowered, device: Any = None) -> None:
+        self._lowered = lowered
+        self._runtime = Runtime(lowered, device)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run on XLA. Takes and returns torch tensors, in the model's own structure."""
+        return self._runtime.call(args, kwargs)
+
+    @property
+    def signature(self) -> Signature:
+        """Each argument and result of `@main`, and the conditions on their sizes."""
+        return self._lowered.signature
+
+    @property
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        """The tensors by state_dict name, with the state as the calls so far have left it."""
+        return Weights(self._runtime.store, self._lowered.state_dict_names, self._runtime.lock)
+
+    def text(self, *, locations: bool = False) -> str:
+        """The module as MLIR text. With `locations`, each op names its module path, FX node and source line."""
+        with self._runtime.lock:
+            return modules.text(self._lowered.module, locations)
+
+    def bytecode(self, *, target_version: str | None = None) -> bytes:
+        """The module as a StableHLO portable artifact."""
+        with self._runtime.lock:
+            return modules.portable(self._lowered.module, target_version)
+
+    def op_counts(self) -> Counter[str]:
+        """How often each StableHLO op appears, inside regions too."""
+        with self._runtime.lock:
+            return modules.op_counts(self._lowered.module)
+
+    def arguments(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
+        """The arrays that `@main` takes for this call, in order. The state does not advance."""
+        with self._runtime.lock:
+            arrays, _, _ = self._runtime.device_arguments(*self._runtime.bind(args, kwargs))
+            return [np.array(array) for array in arrays]
+
+    def reset(self, *, seed: int | None = None) -> None:
+        """Put the state back as it was at import. A `seed` also starts another stream of random numbers."""
+        with self._runtime.lock:
+            if seed is not None:
+                self._runtime.store.reseed(seed)
+            self._runtime.store.reset()
+
+    def specialize(self, /, **fixed: int) -> "Program":
+        """A program with these named sizes fixed. It starts from a copy of this one's current state."""
+        signature = self.signature
+        for name, value in fixed.items():
+            if name not in signature.ranges:
+                raise InputError(
+                    f"the program has no size named {name}; it has {', '.join(signature.ranges) or 'none'}"
+                )
+            if type(value) is not int:
+                raise InputError(f"{name}: expected an int, but got {value!r}")
+        values = {size_symbol(name): value for name, value in fixed.items()}
+        guards.check_sizes(signature, values, {})
+        remaining = [Guard(sizes.substituted(condition, values), reason) for condition, reason in signature.guards]
+        signature = Signature(
+            tuple(slot.substituted(values) for slot in signature.arguments),
+            tuple(slot.substituted(values) for slot in signature.results),
+            {name: span for name, span in signature.ranges.items() if name not in fixed},
+            tuple(guard for guard in remaining if guard.condition is not True),
+        )
+        module = self._runtime.refined(signature.arguments)
+        modules.relabel_shapes(module, {"arg_attrs": signature.arguments, "res_attrs": signature.results})
+        with self._runtime.lock:
+            weights = {name: self._runtime.store.current(name) for name in self._runtime.store.initial}
+        lowered = replace(self._lowered, module=module, signature=signature, weights=weights)
+        return Program(lowered, self._runtime.device_choice)

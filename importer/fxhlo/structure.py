@@ -1,0 +1,69 @@
+"""How a model's nested arguments and outputs map to flat lists."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fxhlo.torch_internals import pytree
+from fxhlo_maps.errors import InputError
+
+
+@dataclass(frozen=True)
+class Structure:
+    parameters: Mapping[str, pytree.TreeSpec]  # of the model's `forward`, as the example call gave them
+    positional: int  # how many of them the example gave by position
+    outputs: pytree.TreeSpec
+
+    def input_names(self) -> list[str]:
+        return [name for parameter, tree in self.parameters.items() for name in leaf_names(parameter, tree)]
+
+    def output_names(self) -> list[str]:
+        return list(leaf_names("output", self.outputs))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if kwargs or len(args) != self.positional or len(args) != len(self.parameters):
+            args = self._in_order(args, kwargs)
+        flat = []
+        for (name, tree), argument in zip(self.parameters.items(), args):
+            if tree.is_leaf():
+                flat.append(argument)
+                continue
+            try:
+                flat += tree.flatten_up_to(argument)
+            except (ValueError, TypeError) as error:
+                expected = ", ".join(leaf_names(name, tree)) or "nothing"
+                raise InputError(f"{name}: expected a {tree.type.__name__} that holds {expected}. {error}") from None
+        return flat
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        names = list(self.parameters)
+        given = dict(zip(names, args))
+        problems = [f"got {len(args)} positional arguments"] if len(args) > self.positional else []
+        problems += [f"got an unknown argument {name}" for name in kwargs if name not in names]
+        problems += [f"got {name} twice" for name in kwargs if name in given]
+        problems += [f"{name} is missing" for name in names if name not in given and name not in kwargs]
+        if problems:
+            keywords = ["*", *names[self.positional :]] if len(names) > self.positional else []
+            raise InputError(
+                f"expected the arguments ({', '.join(names[: self.positional] + keywords)}), but {problems[0]}"
+            )
+        return [given[name] if name in given else kwargs[name] for name in names]
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        return outputs[0] if self.outputs.is_leaf() else self.outputs.unflatten(outputs)
+
+
+def leaf_names(name: str, tree: pytree.TreeSpec) -> Iterator[str]:
+    """Dotted paths, such as `batch.ids` and `output.0`."""
+    if tree.is_leaf():
+        yield name
+        return
+    keys = getattr(tree.context, "_fields", tree.context)
+    if (
+        isinstance(keys, list) and keys and isinstance(keys[0], list)
+    ):  # a dataclass: its fields, and those that are None
+        keys = keys[0]
+    if not isinstance(keys, list | tuple) or len(keys) != tree.num_children:
+        keys = range(tree.num_children)
+    for key, child in zip(keys, tree.children()):
+        yield from leaf_names(f"{name}.{key}", child)

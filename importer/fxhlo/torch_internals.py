@@ -1,0 +1,144 @@
+"""The private parts of torch that the importer needs. No other file of this package imports them."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from fxhlo_maps.hlo import sizes
+
+__all__ = ["FakeTensor", "TorchDispatchMode", "pytree"]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+GUARD_FUNCTIONS = {**SYMPY_INTERP, "math": math, "inf": math.inf}
+Range = tuple[int | None, int | None]
+
+
+def expression(number: Any) -> Any:
+    """A `SymInt` or its kin as a sympy expression, and anything else as it is."""
+    return sizes.plain(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+
+def example_value(number: Any) -> Any:
+    """What a number was in the example call, or None if it came from data. Adds no guard."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def shape_env_of(number: torch.SymInt) -> ShapeEnv:
+    return number.node.shape_env
+
+
+def ranges_of(ranges: Mapping[Any, ValueRanges]) -> dict[sympy.Symbol, Range]:
+    return {
+        symbol: (int(span.lower) if span.lower.is_Integer else None, int(span.upper) if span.upper.is_Integer else None)
+        for symbol, span in ranges.items()
+        if isinstance(symbol, sympy.Symbol) and symbol.is_integer
+    }
+
+
+def traced_guards(shape_env: ShapeEnv) -> list[Any]:
+    return [sizes.plain(shape_env.replace(guard.expr)) for guard in shape_env.guards]
+
+
+def knows_its_guards(shape_env: ShapeEnv) -> bool:
+    """False for a program read from a file, which keeps its guards as Python source."""
+    return bool(shape_env.var_to_sources)
+
+
+def guard_source(program: torch.export.ExportedProgram) -> list[str]:
+    return list(program._guards_code)
+
+
+def dim_names(shape_env: ShapeEnv) -> dict[Any, str]:
+    """The user's `Dim`s, such as "2*n", by the expression that stands for each."""
+    return {
+        shape_env.replace(symbol): shape_env.source_name_to_debug_name[source.name]
+        for symbol, sources in shape_env.var_to_sources.items()
+        for source in sources
+        if source.name in shape_env.source_name_to_debug_name
+    }
+
+
+def tree_layout(module: torch.fx.GraphModule) -> Any:
+    """The structure of the inputs and outputs that `make_fx` flattened, if it did."""
+    return getattr(module.graph._codegen, "pytree_info", None)
+
+
+def identity(tensor: torch.Tensor) -> int:
+    """Equal for two Python objects that wrap one tensor."""
+    return tensor._cdata
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    """Grows with each in-place write. Tensors made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class ShapeSandbox:
+    """Fake tensors over the program's symbols, in an environment of our own, so that the caller's gains no guards."""
+
+    def __init__(self, examples: Mapping[sympy.Symbol, int], ranges: Mapping[sympy.Symbol, Range]) -> None:
+        self.examples, self.ranges = examples, ranges
+        self.env = ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        # Keeps new symbols for data apart from the program's own.
+        self.env.unbacked_symint_counter = self.env.unbacked_symfloat_counter = 10**6
+
+    @contextlib.contextmanager
+    def active(self, whole_composites: bool = True) -> Iterator[None]:
+        """Below autograd, composite ops such as `matmul` reach a dispatch mode whole."""
+        below_autograd = torch._C._AutoDispatchBelowAutograd() if whole_composites else contextlib.nullcontext()
+        with torch.no_grad(), self.mode, enable_python_dispatcher(), below_autograd:
+            try:
+                yield
+            finally:
+                self.env.pending_fresh_unbacked_symbols.clear()
+
+    def number(self, size: Any) -> Any:
+        if not sizes.is_symbolic(size := sizes.plain(size)):
+            return size
+        for symbol in size.free_symbols - self.env.var_to_range.keys():
+            self._declare(symbol)
+        known = size.free_symbols <= self.examples.keys()
+        hint = sizes.substituted(size, self.examples) if known else None
+        if not isinstance(size, sympy.Expr):
+            return torch.SymBool(SymNode(size, self.env, bool, hint))
+        if size.is_integer:
+            return torch.SymInt(SymNode(size, self.env, int, hint))
+        return torch.SymFloat(SymNode(size, self.env, float, None if hint is None else float(hint)))
+
+    def _declare(self, symbol: sympy.Symbol) -> None:
+        low, high = self.ranges.get(symbol, (0 if symbol.is_nonnegative else None, None))
+        if symbol in self.examples:
+            self.env.backed_var_to_val[symbol] = sympy.Integer(self.examples[symbol])
+            self.env.var_to_sources[symbol] = []
+            if self.examples[symbol] >= 2:
+                # Like export, take the general path and trust it for 0 and 1, rather than guard against them.
+                low = max(low or 0, 2)
+        whole = ValueRanges(-int_oo if low is None else low, int_oo if high is None else high)
+        self.env.var_to_range[symbol] = whole if symbol.is_integer else ValueRanges.unknown()
+
+    def guard_count(self) -> int:
+        return len(self.env.guards)
+
+    def guards(self) -> list[Any]:
+        return [guard.expr for guard in self.env.guards]
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableAutocast()

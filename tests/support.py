@@ -1,0 +1,40 @@
+"""Helpers that the tests share."""
+
+import copy
+
+import torch
+from torch.utils import _pytree as pytree
+
+import fxhlo
+
+
+def cloned(nest):
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), nest)
+
+
+def assert_same(actual, expected, **tolerances):
+    """Equal in structure, dtype and shape, and close in value."""
+    (ours, our_tree), (theirs, their_tree) = pytree.tree_flatten(actual), pytree.tree_flatten(expected)
+    assert our_tree == their_tree
+    for index, (a, b) in enumerate(zip(ours, theirs)):
+        assert isinstance(a, torch.Tensor) == isinstance(b, torch.Tensor)
+        if isinstance(b, torch.Tensor | float):
+            torch.testing.assert_close(a, b, equal_nan=True, msg=f"output {index}: {{}}".format, **tolerances)
+        else:
+            assert (type(a), a) == (type(b), b)
+
+
+def assert_matches_eager(model, *calls, dynamic_shapes=None, options=None, **tolerances):
+    """Import a module or function with the first tuple of arguments, and compare every call, in order, with eager.
+
+    What the calls write to their inputs is compared too. Returns the program.
+    """
+    program = fxhlo.export(model, cloned(calls[0]), dynamic_shapes=dynamic_shapes, **(options or {}))
+    reference = copy.deepcopy(model)
+    for args in calls:
+        ours, theirs = cloned(args), cloned(args)
+        with torch.no_grad():
+            expected = reference(*theirs)
+        assert_same(program(*ours), expected, **tolerances)
+        assert_same(ours, theirs, **tolerances)
+    return program
