@@ -1,0 +1,88 @@
+"""Try PyTorch's operator samples on fxhlo. The exit status is 1 if the failures are not exactly the known ones."""
+
+import argparse
+import functools
+import gc
+import logging
+import re
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from . import coverage
+from .modes import MODES
+from .outcomes import Status, is_surprise, known_failures, merge_results, read_results
+from .trial import try_entry
+from .workers import run_all
+
+ROOT = Path(__file__).parents[2]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.conformance", description=__doc__)
+    add = parser.add_argument
+    add("-k", default="", metavar="REGEX", help="only the entries in whose name this is found")
+    add("--mode", default="float32", help=f"`all`, or some of {','.join(MODES)} (default: float32)")
+    add("--samples", type=int, default=3, help="how many of an entry's first 60 samples to try (default: 3)")
+    add("--results", type=Path, default=ROOT / "build/conformance.json", help="the file that outcomes are merged into")
+    add("--failed", action="store_true", help="only the entries that failed, or are missing, in the results file")
+    add("--jobs", type=int, default=1, help="how many processes to use")
+    add("--write-docs", action="store_true", help="afterwards, write docs/coverage.md from the results file")
+    add("-v", "--verbose", action="store_true", help="show every failing sample, with its traceback")
+    arguments = parser.parse_args()
+    arguments.mode = list(MODES) if arguments.mode == "all" else arguments.mode.split(",")
+    if unknown := set(arguments.mode) - set(MODES):
+        parser.error(f"no such mode: {', '.join(sorted(unknown))}")
+    arguments.tasks = [(m, name) for m in arguments.mode for name in MODES[m].names() if re.search(arguments.k, name)]
+    if not arguments.tasks:
+        parser.error(f"no entry matches {arguments.k}")
+    return arguments
+
+
+def sweep(tasks, arguments):
+    """Run the tasks, print each failure and surprise, and return how many surprises there were."""
+    known = known_failures()
+    trial = functools.partial(try_entry, samples=arguments.samples, verbose=arguments.verbose)
+    results, surprises = {}, 0
+    try:
+        for task, outcome in run_all(trial, tasks, arguments.jobs, cpu_seconds=60 + 5 * arguments.samples):
+            results[task] = outcome
+            if is_surprise(outcome, task in known):
+                surprises += 1
+                detail = outcome.detail if outcome.failed else "take it out of known_failures.toml"
+                print(*task, f"{outcome.status}:", detail, flush=True)
+    finally:
+        merge_results(arguments.results, results)
+    for mode in arguments.mode:
+        outcomes = [outcome for (its_mode, _), outcome in results.items() if its_mode == mode]
+        counts = Counter(outcome.status for outcome in outcomes)
+        if counts:
+            summary = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+            print(f"== {mode}: {summary} ({sum(outcome.seconds for outcome in outcomes):.0f} CPU s)")
+    return surprises
+
+
+def main():
+    arguments = parse_arguments()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)  # torch logs at length each sample that it cannot export
+    torch.set_num_threads(1)
+    gc.freeze()  # or every full collection walks all of torch
+    tasks = arguments.tasks
+    if arguments.failed:
+        earlier = read_results(arguments.results)
+        tasks = [task for task in tasks if task not in earlier or earlier[task].failed]
+    start = time.monotonic()
+    surprises = sweep(tasks, arguments)
+    print(f"== {len(tasks)} entries in {time.monotonic() - start:.0f} s, {surprises} unexpected")
+    if arguments.write_docs:
+        (ROOT / "docs/coverage.md").write_text(coverage.page(read_results(arguments.results)))
+    return 1 if surprises else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The coverage page, written from the results of a sweep."""

@@ -1,0 +1,104 @@
+"""The ways in which an entry is tried: a dtype, and a form of the call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from .database import FOREACH, OPERATORS, Case
+from .outcomes import Status, Verdict
+from .unique_forms import UNIQUE_FORMS
+
+
+def export_static(case):
+    return torch.export.export(case.module(), case.fresh_tensors())
+
+
+def export_dynamic(case):
+    tensors = case.fresh_tensors()
+    axes = tuple([torch.export.Dim.AUTO] * tensor.ndim for tensor in tensors)
+    return torch.export.export(case.module(), tensors, dynamic_shapes=(axes,) if tensors else None)
+
+
+def export_traced(case):
+    """torch.export does not follow autograd, so make_fx writes the backward ops down first."""
+    graph = make_fx(lambda *tensors: case(*tensors), tracing_mode="fake")(*case.fresh_tensors())
+    return torch.export.export(graph, case.fresh_tensors())
+
+
+def in_place(entry, case):
+    return replace(case, function=entry.inplace_variant)
+
+
+def with_out(entry, case):
+    out = pytree.tree_map(lambda result: torch.ones_like(result), case(*case.fresh_tensors()))
+    return replace(case, kwargs=case.kwargs | {"out": tuple(out) if isinstance(out, tuple) else out})
+
+
+def gradient(entry, case):
+    """The product of fixed random cotangents with the Jacobian, for each input that has one."""
+    if entry.name in UNIQUE_FORMS and UNIQUE_FORMS[entry.name].changes_gradient:
+        raise Verdict(Status.LEFT_OUT, "the gradient of a result that is not unique")
+
+    def forward(tensors, differentiable):
+        inputs = [x.detach().requires_grad_(i in differentiable) for i, x in enumerate(tensors)]
+        results = pytree.tree_leaves(case(*inputs))
+        return [inputs[i] for i in differentiable], [y for y in results if getattr(y, "requires_grad", False)]
+
+    def backward(tensors, cotangents, differentiable):
+        with torch.enable_grad():
+            inputs, results = forward(tensors, differentiable)
+            return [x for x in torch.autograd.grad(results, inputs, cotangents, allow_unused=True) if x is not None]
+
+    floats = [i for i, x in enumerate(case.tensors) if x.is_floating_point()]
+    # Ops refuse a gradient for some of their tensors, such as class weights and running statistics.
+    for differentiable in (floats, floats[:1]):
+        try:
+            cotangents = [torch.randn_like(y) for y in forward(case.fresh_tensors(), differentiable)[1]]
+            backward(case.fresh_tensors(), cotangents, differentiable)
+        except RuntimeError:
+            continue
+        if cotangents:
+            return Case(backward, (case.tensors, cotangents, differentiable), {})
+    raise Verdict(Status.LEFT_OUT, "no gradient")
+
+
+@dataclass(frozen=True)
+class Mode:
+    dtype: torch.dtype = torch.float32
+    required: int | None = None  # the percentage of entries that must pass
+    database: dict = field(default_factory=lambda: OPERATORS)
+    applies: Callable = lambda entry: True
+    form: Callable = lambda entry, case: case
+    export: Callable = export_static
+
+    def names(self):
+        return [
+            name
+            for name, entry in self.database.items()
+            if self.dtype in entry.supported_dtypes("cpu") and self.applies(entry)
+        ]
+
+
+def _has_in_place(entry):
+    return entry.inplace_variant is not None
+
+
+MODES = {
+    "float32": Mode(torch.float32, required=97),
+    "int64": Mode(torch.int64, required=97),
+    "bfloat16": Mode(torch.bfloat16, required=97),
+    "bool": Mode(torch.bool, required=95),
+    "uint8": Mode(torch.uint8, required=95),
+    "float16": Mode(torch.float16, required=95),
+    "float64": Mode(torch.float64, required=95),
+    "complex64": Mode(torch.complex64, required=95),
+    "dynamic": Mode(export=export_dynamic, required=90),
+    "inplace": Mode(applies=_has_in_place, form=in_place),
+    "out": Mode(applies=lambda entry: entry.supports_out, form=with_out),
+    "gradient": Mode(applies=lambda entry: entry.supports_autograd, form=gradient, export=export_traced),
+    "foreach": Mode(database=FOREACH),
+    "foreach-inplace": Mode(database=FOREACH, applies=_has_in_place, form=in_place),
+}

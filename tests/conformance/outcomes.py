@@ -1,0 +1,76 @@
+"""What can become of one entry in one mode, and the files that record it."""
+
+import fcntl
+import json
+import tomllib
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Status(StrEnum):
+    """Worst first: an entry takes the first status that any of its samples has."""
+
+    WRONG = "WRONG"
+    ERROR = "error"
+    REFUSED = "refused"
+    PASS = "pass"
+    NOT_CAPTURED = "not capturable"
+    LEFT_OUT = "left out"
+
+
+FAILURES = (Status.WRONG, Status.ERROR, Status.REFUSED)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    detail: str = ""
+    seconds: float = 0.0
+
+    @property
+    def failed(self):
+        return self.status in FAILURES
+
+
+class Verdict(Exception):
+    """Ends the trial of a sample early."""
+
+    def __init__(self, status, detail):
+        super().__init__(detail)
+        self.outcome = Outcome(status, detail)
+
+
+def describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def read_results(path):
+    """The outcome of each (mode, entry) in a results file."""
+    modes = json.loads(path.read_text() or "{}") if path.exists() else {}
+    return {
+        (mode, name): Outcome(Status(row["status"]), row["detail"], row["seconds"])
+        for mode, rows in modes.items()
+        for name, row in rows.items()
+    }
+
+
+def merge_results(path, results):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        modes = {}
+        for (mode, name), outcome in (read_results(path) | results).items():
+            modes.setdefault(mode, {})[name] = asdict(outcome)
+        path.write_text(json.dumps(modes, indent=1, sort_keys=True))
+
+
+def known_failures():
+    """The reason for each (mode, entry) that is known to be refused."""
+    groups = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text()).get("failure", [])
+    return {(mode, name): group["reason"] for group in groups for mode in group["modes"] for name in group["entries"]}
+
+
+def is_surprise(outcome, known):
+    """A known failure must still fail, and a wrong value is never excused."""
+    return outcome.status == Status.WRONG or outcome.failed != known

@@ -1,0 +1,171 @@
+"""One entry in one mode: export its samples, import them, run them on XLA and compare with eager."""
+
+import contextlib
+import io
+import time
+import traceback
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+import fxhlo
+
+from . import compare, database
+from .modes import MODES, export_dynamic
+from .outcomes import Outcome, Status, Verdict, describe
+from .resize import other_sizes
+from .unique_forms import UNIQUE_FORMS
+
+UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# Their few samples that draw no random numbers are empty, and would pass without showing anything.
+RANDOM = {"bernoulli", "rand_like", "randint", "randint_like", "randn_like"}
+RESIZING = {"resize_", "resize_as_"}
+
+
+class Run(NamedTuple):
+    result: Any
+    inputs: tuple  # as the call left them
+
+
+def try_entry(mode_name, name, samples=3, verbose=False):
+    """The worst outcome among this many samples, spread evenly from the first to the last."""
+    start = time.process_time()
+    mode = MODES[mode_name]
+    entry = mode.database[name]
+    cases = database.cases(entry, mode.dtype)
+    chosen = sorted({min(i * len(cases) // max(samples - 1, 1), len(cases) - 1) for i in range(samples)} - {-1})
+    outcomes = []
+    for index in chosen + [i for i in range(len(cases)) if i not in chosen]:
+        # The other samples only stand in when none of the chosen ones could be tried.
+        if index not in chosen and any(outcome.failed or outcome.status == Status.PASS for outcome in outcomes):
+            break
+        try:
+            _try_sample(mode, entry, cases[index])
+            outcomes.append(Outcome(Status.PASS))
+        except Verdict as verdict:
+            outcome = verdict.outcome
+            if outcome.failed:
+                outcome = replace(outcome, detail=f"#{index} {cases[index]}: {outcome.detail}")
+            if verbose and outcome.status != Status.LEFT_OUT:
+                print(name, outcome.status, outcome.detail, flush=True)
+                if verdict.__cause__:
+                    traceback.print_exception(verdict.__cause__, limit=-6)
+            outcomes.append(outcome)
+    worst = min(outcomes, key=lambda o: list(Status).index(o.status), default=Outcome(Status.LEFT_OUT, "no samples"))
+    return replace(worst, seconds=round(time.process_time() - start, 2))
+
+
+def _try_sample(mode, entry, case):
+    torch.manual_seed(0)
+    if entry.name in UNINITIALISED:
+        raise Verdict(Status.LEFT_OUT, "uninitialised")
+    if entry.name in RANDOM:
+        raise Verdict(Status.LEFT_OUT, "random")
+    with _on_error(Status.LEFT_OUT):
+        _leave_out_sparse(case.tensors)
+        case = mode.form(entry, case)
+        eager = _run_eager(entry, case)
+    with _on_error(Status.NOT_CAPTURED), contextlib.redirect_stderr(io.StringIO()):  # it prints partial graphs
+        exported = mode.export(case)
+    try:
+        with _on_error(Status.ERROR):
+            program = fxhlo.import_program(exported)
+            _check(entry, case, _run(program, case), eager)
+    except Verdict:
+        # Export itself gets a few calls wrong, and then there is no right graph to import.
+        with _on_error(Status.NOT_CAPTURED):
+            if difference := _difference(entry, case, _run(exported.module(), case), eager):
+                raise Verdict(Status.NOT_CAPTURED, f"the exported graph differs from eager: {difference}") from None
+        raise
+    if mode.export is export_dynamic and (second := _second_size(entry, case, exported)):
+        case, eager = second
+        with _on_error(Status.ERROR, context=f"at the second size {case}: "):
+            _check(entry, case, _run(program, case), eager)
+
+
+@contextlib.contextmanager
+def _on_error(status, context=""):
+    try:
+        yield
+    except Verdict as verdict:
+        raise Verdict(verdict.outcome.status, context + verdict.outcome.detail) from verdict.__cause__
+    except (fxhlo.UnsupportedError, fxhlo.InputError) as error:
+        raise Verdict(Status.REFUSED, context + describe(error)) from error
+    except Exception as error:
+        raise Verdict(status, context + describe(error)) from error
+
+
+def _run(function, case):
+    inputs = case.fresh_tensors()
+    return Run(function(*inputs), inputs)
+
+
+def _run_eager(entry, case):
+    generator_state = torch.get_rng_state()
+    run = _run(case, case)
+    if not torch.equal(generator_state, torch.get_rng_state()):
+        raise Verdict(Status.LEFT_OUT, "random")
+    if entry.name in RESIZING and compare.leaves(run.result)[0].numel() > case.tensors[0].numel():
+        raise Verdict(Status.LEFT_OUT, "uninitialised")
+    _leave_out_sparse(compare.leaves(run.result))
+    return run
+
+
+def _leave_out_sparse(tensors):
+    if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in tensors):
+        raise Verdict(Status.LEFT_OUT, "sparse")
+
+
+def _second_size(entry, case, exported):
+    module = exported.module()
+    for other in other_sizes(case, exported):
+        with contextlib.suppress(Exception):
+            eager = _run_eager(entry, other)
+            if not _difference(entry, other, _run(module, other), eager):
+                return other, eager
+    return None
+
+
+def _check(entry, case, ours, eager):
+    if difference := _difference(entry, case, ours, eager):
+        raise Verdict(Status.WRONG, difference)
+
+
+def _difference(entry, case, ours, eager):
+    if difference := compare.type_difference(ours, eager):
+        return difference
+    if not compare.value_difference(ours, eager):
+        return None
+    exact = _run_in_float64(case)
+    difference = compare.value_difference(ours, eager, exact, pointwise=database.is_pointwise(entry))
+    if difference and entry.name in UNIQUE_FORMS and case.function.__name__ != "backward":
+        forms = [run and _unique_form(entry, case, run.result) for run in (ours, eager, exact)]
+        difference = compare.value_difference(*forms)
+        return difference and f"in its unique form, {difference}"
+    return difference
+
+
+def _run_in_float64(case):
+    """None where torch has no such kernel."""
+    wide = case.with_tensors([compare.widen(x) for x in case.tensors]).map(torch.dtype, compare.wide_dtype)
+    torch.set_default_dtype(torch.float64)
+    try:
+        return _run(wide, wide)
+    except RuntimeError:
+        return None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def _unique_form(entry, case, result):
+    """Computed in float64 and rounded back, so that the tolerances stay those of the result."""
+    dtypes = [x.dtype for x in compare.leaves(result) if x.is_floating_point() or x.is_complex()]
+    real = dtypes[0].to_real() if dtypes else torch.float64
+    wide = case.map(torch.Tensor, compare.widen)
+    form = UNIQUE_FORMS[entry.name](pytree.tree_map(compare.widen, result), *wide.args, **wide.kwargs)
+    return [
+        x.to(real.to_complex() if x.is_complex() else real if x.is_floating_point() else x.dtype)
+        for x in compare.leaves(form)
+    ]
