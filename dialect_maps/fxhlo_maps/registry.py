@@ -14,7 +14,7 @@ RULES: dict[Op, Rule] = {}
 def _register(ops: tuple[Op, ...], **conversions: Any) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         lowering = Rule(function, **conversions)
-        for op in (overload for op in ops for overload in overloads(op)):
+        for op in (overload for given in ops for overload in overloads(given)):
             if RULES.setdefault(op, lowering) is not lowering:
                 raise ValueError(f"{op} has two rules: {RULES[op].function.__name__} and {function.__name__}")
         return function

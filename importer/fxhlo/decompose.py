@@ -37,6 +37,8 @@ class Lowerings:
         for table in (self.user_rules, self.user_decompositions, RULES):
             if op in table:
                 yield table[op]
+        if schemas.op_name(op) in RULES:
+            yield RULES[schemas.op_name(op)]
         yield from decompositions.lookup(op)
 
     def stays_whole(self, op: Op) -> bool:

@@ -21,7 +21,7 @@ def decomposition(*ops: Op) -> Callable[[Function], Function]:
     """
 
     def decorate(function: Function) -> Function:
-        for op in (overload for op in ops or [function] for overload in schemas.overloads(op)):
+        for op in (overload for given in ops or [function] for overload in schemas.overloads(given)):
             if OURS.setdefault(op, function) is not function:
                 raise ValueError(f"{op} has two decompositions: {OURS[op].__name__} and {function.__name__}")
         return function

@@ -1,0 +1,46 @@
+"""Distributions that follow from uniform and normal numbers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxhlo_maps.decompositions.table import decomposition
+from fxhlo_maps.errors import UnsupportedError
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _refuse_generator(generator: torch.Generator | None) -> None:
+    if generator is not None:
+        raise UnsupportedError("an explicit generator is not supported: the program has its own random state")
+
+
+@decomposition(aten.multinomial)
+def multinomial(weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
+    _refuse_generator(generator)
+    torch._assert_async((weights >= 0).all() & (weights.sum(-1) > 0).all(), "multinomial got invalid probabilities")
+    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    if replacement:
+        totals = weights.double().cumsum(-1)  # in 64 bits, a weight of zero gets no share of the rounding
+        points = torch.rand(*weights.shape[:-1], count, dtype=torch.float64) * totals[..., -1:]
+        return torch.searchsorted(totals, points, right=True)
+    # A race of exponential clocks, each with its weight as its rate: the first to ring are the sample.
+    waits = -torch.log1p(-torch.rand_like(weights))
+    return torch.where(weights > 0, weights / waits, -1).topk(count).indices
+
+
+@decomposition(prims.uniform)
+def uniform(
+    shape: Any, *, low: float, high: float, dtype: torch.dtype, generator: Any = None, **placement: Any
+) -> Tensor:
+    _refuse_generator(generator)
+    return aten.uniform(torch.empty(shape, dtype=dtype), low, high)
+
+
+@decomposition(prims.normal)
+def normal(
+    shape: Any, *, mean: float, std: float, dtype: torch.dtype, generator: Any = None, **placement: Any
+) -> Tensor:
+    _refuse_generator(generator)
+    return torch.randn(shape, dtype=dtype) * std + mean
