@@ -55,28 +55,34 @@ def convolution(
     x: Value,
     kernel: Value,
     strides: Sequence[int],
-    padding: Sequence[tuple[int, int]],
+    padding: Sequence[tuple[sizes.Size, sizes.Size]],
     dilations: Sequence[int],
     input_dilations: Sequence[int] | None = None,
     groups: int = 1,
     dtype: torch.dtype | None = None,
+    batch_groups: int = 1,
 ) -> Value:
     """In torch's layout: `x` is [batch, channels, *space] and `kernel` is [outputs, channels / groups, *space]."""
     input_dilations = input_dilations or [1] * len(strides)
+    padding = [(sizes.plain(low), sizes.plain(high)) for low, high in padding]
+    if not all(map(sizes.is_static, padding)):
+        low, high = zip((0, 0), (0, 0), *padding)
+        x = hlo.pad(x, 0, low, high, [0, 0, *(gap - 1 for gap in input_dilations)])
+        padding, input_dilations = [(0, 0)] * len(strides), [1] * len(strides)
     spread = [sizes.plain((size - 1) * gap + 1) for size, gap in zip(x.shape[2:], input_dilations)]
     space = map(window_count, spread, kernel.shape[2:], strides, padding, dilations)
     axes = "".join(f", {axis}" for axis in range(len(strides)))
     return emit(
         "convolution",
         [x, kernel],
-        TensorType((x.shape[0], kernel.shape[0], *space), dtype or x.dtype),
+        TensorType((sizes.floor_divide(x.shape[0], batch_groups), kernel.shape[0], *space), dtype or x.dtype),
         dimension_numbers=f"#stablehlo.conv<[b, f{axes}]x[o, i{axes}]->[b, f{axes}]>",
         window_strides=array_attribute(strides),
         padding=padding_attribute(padding),
         lhs_dilation=array_attribute(input_dilations),
         rhs_dilation=array_attribute(dilations),
         feature_group_count=f"{groups} : i64",
-        batch_group_count="1 : i64",
+        batch_group_count=f"{batch_groups} : i64",
         precision_config=_precision(),
     )
 
