@@ -29,15 +29,24 @@ def first_line(error: BaseException) -> str:
 def describe(error: Exception) -> str:
     """Say what went wrong without a traceback, and where if it was in the user's code."""
     fxhlo = sys.modules.get("fxhlo")
-    if isinstance(error, CommandError) or (fxhlo and isinstance(error, fxhlo.Error)):
+    if isinstance(error, CommandError):
         return str(error)
+    if fxhlo and isinstance(error, fxhlo.Error):
+        # When torch.export fails in the user's code, only the cause knows the line.
+        frame = _last_user_frame(error.__cause__) if error.__cause__ else None
+        return str(error) if frame is None else _at(frame, str(error))
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
     message = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
     frame = _last_user_frame(error)
     if frame is None:
         return f"{message}\n--debug shows the traceback."
-    return f"{frame.filename}:{frame.lineno}: {message}\n    {frame.line}"
+    return _at(frame, message)
+
+
+def _at(frame: traceback.FrameSummary, message: str) -> str:
+    first, *rest = message.strip().splitlines()
+    return "\n".join([f"{frame.filename}:{frame.lineno}: {first}", f"    {frame.line}", *rest])
 
 
 def _last_user_frame(error: BaseException) -> traceback.FrameSummary | None:

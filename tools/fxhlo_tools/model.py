@@ -1,19 +1,20 @@
 """A model with its example inputs, and the names of their axes."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
+import fxhlo
+from fxhlo.exporting import export_model
+from fxhlo.structure import leaf_names
+from fxhlo.torch_internals import pytree
 from fxhlo_tools.errors import UsageError
 from fxhlo_tools.flags import Place, Sizes
-
-if TYPE_CHECKING:
-    import fxhlo
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,7 +29,7 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    module: torch.nn.Module | ExportedProgram
+    module: Callable[..., Any] | ExportedProgram
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     # As `fxhlo.export` takes them. An exported program has its own.
@@ -43,9 +44,7 @@ class Model:
     # False for an exported program that was saved without its example inputs.
     has_example: bool = True
 
-    def program(self, **options: Any) -> "fxhlo.Program":
-        import fxhlo
-
+    def program(self, **options: Any) -> fxhlo.Program:
         if isinstance(self.module, ExportedProgram):
             return fxhlo.import_program(self.module, **options)
         return fxhlo.export(self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes, **options)
@@ -54,17 +53,13 @@ class Model:
         """The program as torch.export captures it, for tools other than ours."""
         if isinstance(self.module, ExportedProgram):
             return self.module
-        shapes = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, self.dynamic_shapes)
-        return torch.export.export(self.module, self.args, self.kwargs, dynamic_shapes=shapes)
+        return export_model(self.module, self.args, self.kwargs, self.dynamic_shapes)
 
     def leaves(self) -> dict[str, Any]:
-        """Every input, flattened, by the name that flags use: `x`, `states.0`, `batch.ids`."""
-        positional = self._positional_names()
-        leaves = {}
-        for (_, first, *rest), leaf in pytree.tree_leaves_with_path((self.args, self.kwargs)):
-            root = positional[first.idx] if isinstance(first, pytree.SequenceKey) else first.key
-            leaves[".".join([root, *(str(key).strip("[]'\".") for key in rest)])] = leaf
-        return leaves
+        """Every input, flattened, by its name in the signature: `x`, `states.0`, `batch.ids`."""
+        arguments = dict(zip(self._positional_names(), self.args)) | self.kwargs
+        names = [name for root, value in arguments.items() for name in leaf_names(root, pytree.tree_structure(value))]
+        return dict(zip(names, pytree.tree_leaves((self.args, self.kwargs)), strict=True))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: leaf for name, leaf in self.leaves().items() if isinstance(leaf, torch.Tensor)}
@@ -102,7 +97,9 @@ class Model:
         # torch.export pins an axis whose example size is 0 or 1.
         if small := {name: 2 for name, size in self.dynamic_sizes().items() if size < 2}:
             model = replace(self.with_sizes({**small}), more_inputs=((self.args, self.kwargs),))
-        shapes = torch.export.ShapesCollection()
+        # The collection goes by identity, and one tensor may stand for two inputs.
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (model.args, model.kwargs))
+        model, shapes = replace(model, args=args, kwargs=kwargs), torch.export.ShapesCollection()
         for name, tensor in model.tensors().items():
             axes = {place.axis: axis.name for place, axis in model.axes.items() if place.input == name}
             shapes[tensor] = {index: size for index, size in axes.items() if size in model.dynamic}
@@ -181,9 +178,9 @@ class Model:
             names = self.module.module_call_graph[0].signature.forward_arg_names or []
         else:
             names = []
-            for parameter in inspect.signature(self.module.forward).parameters.values():
+            for parameter in signature_of(self.module).parameters.values():
                 if parameter.kind is parameter.VAR_POSITIONAL:
-                    names += [f"{parameter.name}.{index}" for index in range(len(self.args) - len(names))]
+                    names += [f"{parameter.name}_{index}" for index in range(len(self.args) - len(names))]
                 else:
                     names.append(parameter.name)
         return names + [f"arg{index}" for index in range(len(names), len(self.args))]
@@ -192,10 +189,19 @@ class Model:
         return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in self.tensors().items())
 
     def _describe(self, names: Iterable[str]) -> str:
-        places = {
-            name: [str(place) for place, axis in self.axes.items() if axis.name == name] for name in sorted(names)
-        }
-        return ", ".join(name if where == [name] else f"{name} ({' '.join(where)})" for name, where in places.items())
+        def places(name: str) -> str:
+            return " ".join(str(place) for place, axis in self.axes.items() if axis.name == name)
+
+        return ", ".join(f"{name} ({places(name)})" for name in sorted(names))
+
+
+def signature_of(module: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(getattr(module, "forward", module))
+
+
+def default_name(place: Place) -> str:
+    """What a program's signature calls a dynamic axis that the user has not named."""
+    return re.sub(r"\W", "_", f"{place.input}_dim{place.axis}")
 
 
 def _resample(tensor: torch.Tensor, place: Place, size: int) -> torch.Tensor:

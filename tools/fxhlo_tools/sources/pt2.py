@@ -7,9 +7,11 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch.export import ExportedProgram
 
+from fxhlo import capture, graphs
+from fxhlo_maps.hlo.sizes import as_linear
 from fxhlo_tools.errors import UsageError, first_line
 from fxhlo_tools.flags import Place
-from fxhlo_tools.model import Axis, Model
+from fxhlo_tools.model import Axis, Model, default_name
 from fxhlo_tools.sources import FORMS
 
 
@@ -24,22 +26,23 @@ def load(path: Path) -> Model:
 
 
 def from_program(program: ExportedProgram) -> Model:
-    """The program with the example inputs that it keeps, and its dynamic axes under torch's names for them."""
+    """The program with the example inputs that it keeps, and its dynamic axes."""
     if program.example_inputs is None:
         return Model(program, (), has_example=False)
     args, kwargs = program.example_inputs
     model = Model(program, tuple(args), dict(kwargs))
-    placeholders = program.graph.find_nodes(op="placeholder")
-    specs = program.graph_signature.input_specs
-    values = [node.meta.get("val") for node, spec in zip(placeholders, specs) if spec.kind.name == "USER_INPUT"]
-    axes = {}
-    for name, value in zip(model.leaves(), values):
-        for index, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
-            if isinstance(size, torch.SymInt) and len(symbols := size.node.expr.free_symbols) == 1:
-                (symbol,) = symbols
-                offset, next_size = (int(size.node.expr.subs(symbol, n)) for n in (0, 1))
-                if next_size > offset:
-                    axes[Place(name, index)] = Axis(symbol.name, next_size - offset, offset)
+    captured = capture.from_exported(program)
+    linear = {
+        Place(source.name, index): size
+        for source in captured.sources
+        if source.role == "input" and isinstance(source.example, torch.Tensor)
+        for index, size in enumerate(map(as_linear, graphs.type_of(source.example).shape))
+        if size
+    }
+    names = dict(captured.facts.names)
+    for place in sorted(linear, key=lambda place: linear[place][1:] != (1, 0)):  # a plain size lends its name first
+        names.setdefault(linear[place].symbol, default_name(place))
+    axes = {place: Axis(names[size.symbol], size.scale, size.offset) for place, size in linear.items()}
     return replace(model, axes=axes, dynamic=frozenset(axis.name for axis in axes.values()))
 
 

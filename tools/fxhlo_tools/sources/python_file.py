@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
+from fxhlo.torch_internals import pytree
 from fxhlo_tools.errors import CommandError, UsageError
 from fxhlo_tools.flags import Place
-from fxhlo_tools.model import Axis, Model
+from fxhlo_tools.model import Axis, Model, default_name, signature_of
 from fxhlo_tools.sources import pt2
 
 RETURNS = "(module, args), (module, args, kwargs) or (module, args, kwargs, dynamic_shapes)"
@@ -66,7 +66,7 @@ def _unpack(result: Any, source: str) -> Model:
     parts = list(result) if isinstance(result, tuple | list) else [result]
     found = ", ".join(type(part).__name__ for part in parts)
     mistake = UsageError(f"{source} must return {RETURNS}, but it returned ({found})")
-    if not (2 <= len(parts) <= 4 and isinstance(parts[0], torch.nn.Module)):
+    if not (2 <= len(parts) <= 4 and callable(parts[0])):
         raise mistake
     module, args, kwargs, dynamic_shapes = parts + [None] * (4 - len(parts))
     if isinstance(args, torch.Tensor):
@@ -76,9 +76,9 @@ def _unpack(result: Any, source: str) -> Model:
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise mistake
     try:
-        inspect.signature(module.forward).bind(*args, **kwargs or {})
+        signature_of(module).bind(*args, **kwargs or {})
     except TypeError as error:
-        raise UsageError(f"the inputs from {source} do not fit {type(module).__name__}.forward: {error}") from None
+        raise UsageError(f"the inputs from {source} do not fit the model: {error}") from None
     return Model(module, tuple(args), dict(kwargs or {}), dynamic_shapes)
 
 
@@ -87,14 +87,16 @@ def _cast(model: Model, dtype: torch.dtype) -> Model:
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, cast, (model.args, model.kwargs))
-    return replace(model, module=model.module.to(dtype), args=args, kwargs=kwargs)
+    if isinstance(model.module, torch.nn.Module):
+        model.module.to(dtype)
+    return replace(model, args=args, kwargs=kwargs)
 
 
 def _declared_axes(model: Model) -> dict[Place, Axis]:
     """The axes that the function's own `dynamic_shapes` names, for `--size` and `--at`."""
     if model.dynamic_shapes is None:
         return {}
-    inputs = inspect.signature(model.module.forward).bind(*model.args, **model.kwargs).arguments
+    inputs = signature_of(model.module).bind(*model.args, **model.kwargs).arguments
     names = {id(tensor): name for name, tensor in model.tensors().items()}
     axes = {}
 
@@ -123,4 +125,4 @@ def _axis(dim: Any, place: Place) -> Axis | None:
         return None
     if hasattr(dim, "root"):  # derived, such as 2 * n
         return Axis(dim.root.__name__, dim.fn(1) - dim.fn(0), dim.fn(0))
-    return Axis(getattr(dim, "__name__", str(place)))  # Dim.AUTO and Dim.DYNAMIC have no name
+    return Axis(getattr(dim, "__name__", default_name(place)))  # Dim.AUTO and Dim.DYNAMIC have no name

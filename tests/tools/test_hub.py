@@ -1,0 +1,99 @@
+"""`hf:NAME`, on tiny models saved to a folder, and on pretrained ones in the slow tests."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from fxhlo_tools.sources import hub  # noqa: E402
+from fxhlo_tools.terminal import Terminal  # noqa: E402
+
+ENCODER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = ENCODER | {"vocab_size": 50}
+VISION = ENCODER | {"image_size": 8, "patch_size": 4}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+WHISPER = TOKENS | {"vocab_size": 50, "d_model": 8, "num_mel_bins": 4, "max_source_positions": 6}
+WHISPER |= {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
+WAVE = {"conv_dim": [4], "conv_stride": [400], "conv_kernel": [400], "num_conv_pos_embedding_groups": 2}
+IDS = {"input_ids": (2, 16), "attention_mask": (2, 16)}
+
+# class: (its settings, the inputs that it should be given)
+MODELS = {
+    "BertModel": (TEXT, IDS),
+    "GPT2LMHeadModel": ({"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": 50}, IDS),
+    "T5ForConditionalGeneration": (
+        {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 50},
+        IDS | {"decoder_input_ids": (2, 8)},
+    ),
+    "ViTForImageClassification": (VISION | {"num_channels": 1}, {"pixel_values": (2, 1, 8, 8)}),
+    "CLIPModel": ({"text_config": TEXT, "vision_config": VISION}, IDS | {"pixel_values": (2, 3, 8, 8)}),
+    "Wav2Vec2ForCTC": (TEXT | WAVE, {"input_values": (2, 16_000)}),
+    "WhisperForConditionalGeneration": (WHISPER, {"input_features": (2, 4, 12), "decoder_input_ids": (2, 16)}),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name):
+        architecture = getattr(transformers, name)
+        architecture(architecture.config_class(**MODELS[name][0])).save_pretrained(tmp_path / name)
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kind_of_model_gets_inputs_that_it_takes(saved, name):
+    model = hub.load(saved(name), None, Terminal())
+    assert type(model.module) is getattr(transformers, name) and not model.module.training
+    assert {key: tuple(tensor.shape) for key, tensor in model.kwargs.items()} == MODELS[name][1]
+    output = model.module(**model.kwargs)
+    assert output[0].isfinite().all() and "past_key_values" not in output
+
+
+def test_the_mask_has_real_padding_at_every_size(saved):
+    model = hub.load(saved("BertModel"), "bfloat16", Terminal())
+    assert model.module.dtype == torch.bfloat16
+    for batch, length in [(2, 16), (1, 2), (5, 33)]:
+        mask = model.with_sizes({"batch": batch, "length": length}).kwargs["attention_mask"]
+        assert mask.shape == (batch, length) and mask[:, 0].all() and not mask.all()
+
+
+@pytest.mark.parametrize("name", ["BertModel", "GPT2LMHeadModel"])
+def test_check_with_dynamic_axes(fxhlo_command, saved, name):
+    result = fxhlo_command("check", f"hf:{saved(name)}", "--dynamic", "batch,length", "--at", "batch=3,length=5")
+    assert (result.status, result.err) == (0, ""), result.out
+
+
+def test_bad_folders_and_names_get_one_line(fxhlo_command, saved, tmp_path):
+    folder = saved("BertModel")
+    fxhlo_command("dump", f"hf:{folder}", "--dynamic", "seq").assert_one_line(2, "batch (", "length (")
+    fxhlo_command("dump", folder).assert_one_line(2, f"hf:{folder}")
+    fxhlo_command("dump", "hf:./absent").assert_one_line(2, "no such folder")
+    fxhlo_command("dump", "hf:.").assert_one_line(2, "no config.json")
+    weights = tmp_path / "BertModel" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    fxhlo_command("dump", f"hf:{folder}").assert_one_line(2, "cannot load it")
+
+
+OTHER_SIZES = ["--dynamic=batch,length", "--at=batch=1,length=5", "--at=batch=3,length=40", "--at=batch=4,length=129"]
+PRETRAINED = [
+    ("sentence-transformers/all-MiniLM-L6-v2", []),
+    ("sentence-transformers/all-MiniLM-L6-v2", OTHER_SIZES),
+    ("openai-community/gpt2", []),
+    ("openai-community/gpt2", OTHER_SIZES),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", []),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--dtype=float32"]),
+    ("microsoft/resnet-50", []),
+    ("google/vit-base-patch16-224", []),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags"), PRETRAINED, ids=[" ".join([name, *flags[:1]]) for name, flags in PRETRAINED]
+)
+def test_pretrained(fxhlo_command, name, flags):
+    result = fxhlo_command("check", f"hf:{name}", *flags)
+    print(result.out)
+    assert (result.status, result.err) == (0, "")
