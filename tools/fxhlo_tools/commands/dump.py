@@ -1,6 +1,7 @@
 """`fxhlo dump`"""
 
 import argparse
+import re
 from pathlib import Path
 
 from fxhlo_tools import extras, options, sources
@@ -45,6 +46,8 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
             text = model.program(**options.from_call(call)).text(locations=call.locations)
         if call.dialect == "linalg":
             text = torch_mlir.linalg_dialect(text, locations=call.locations)
+    if call.dialect == "linalg" and (left := sorted(set(re.findall(r"\bstablehlo\.\w+(?=[ (\"])", text)))):
+        terminal.note(f"torch-mlir has no Linalg for {', '.join(left)}, which stay as they are.")
     if to_file:
         write_file(call.output, text)
     else:
