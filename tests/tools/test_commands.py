@@ -1,5 +1,7 @@
 """What `dump` and `check` say about a model."""
 
+import re
+
 import pytest
 
 
@@ -13,8 +15,10 @@ def test_other_dialects(fxhlo_command, source, dynamic):
     pytest.importorskip("torch_mlir")
     torch_dialect = fxhlo_command("dump", source(), "--dialect", "torch", *dynamic).out
     assert "torch.aten.linear" in torch_dialect and "stablehlo" not in torch_dialect
-    linalg = fxhlo_command("dump", source(), "--dialect", "linalg", *dynamic).out
-    assert "math.tanh" in linalg and "linalg." in linalg and "stablehlo." not in linalg
+    _, linalg, note = fxhlo_command("dump", source(), "--dialect", "linalg", *dynamic)
+    assert "math.tanh" in linalg and "linalg." in linalg
+    left = set(re.findall(r"stablehlo\.\w+", linalg))
+    assert left == set(re.findall(r"stablehlo\.\w+", note)) and (dynamic or not left)
     assert ("[?,5,4]" in torch_dialect) == ("tensor<?x5x4xf32>" in linalg) == bool(dynamic)
 
 
