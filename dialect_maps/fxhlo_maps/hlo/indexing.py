@@ -38,7 +38,8 @@ def gather(x: Value, indices: Sequence[Value], axes: Sequence[int], at: int = 0)
         f"#stablehlo.gather<offset_dims = {windows}, collapsed_slice_dims = {listed(sorted(axes))}, "
         f"start_index_map = {listed(axes)}, index_vector_dim = {vector_axis}>"
     )
-    window = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    # A size that comes from data may turn out to be 0, and no window may be larger than its axis.
+    window = [sizes.minimum(size, 1) if axis in axes else size for axis, size in enumerate(x.shape)]
     result = TensorType(shape, x.dtype)
     if sizes.is_static(window):
         return emit("gather", [x, vectors], result, dimension_numbers=numbers, slice_sizes=array_attribute(window))
