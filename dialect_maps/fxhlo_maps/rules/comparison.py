@@ -1,5 +1,6 @@
 """Comparing, and choosing by comparison."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -32,6 +33,21 @@ def minimum(x: Value, y: Value) -> Value:
     return hlo.minimum(x, y)
 
 
+@elementwise(aten.fmax, prims.fmax, widen=False)
+def maximum_of_numbers(x: Value, y: Value) -> Value:
+    return hlo.select((x >= y) | hlo.is_nan(y), x, y)
+
+
+@elementwise(aten.fmin, prims.fmin, widen=False)
+def minimum_of_numbers(x: Value, y: Value) -> Value:
+    return hlo.select((x <= y) | hlo.is_nan(y), x, y)
+
+
+@elementwise(aten.heaviside, widen=False)
+def step(x: Value, at_zero: Value) -> Value:
+    return hlo.select(x == 0, at_zero, (x > 0).to(x.dtype))
+
+
 @elementwise(aten.clamp, aten.clamp_min, widen=False)
 def clamp(x: Value, low: Value | None, high: Value | None = None) -> Value:
     x = x if low is None else hlo.maximum(x, low)
@@ -61,3 +77,10 @@ def is_nan(x: Value) -> Value:
 @rule(aten.isfinite, prims.isfinite)
 def is_finite(x: Value) -> Value:
     return hlo.is_finite(x)
+
+
+@rule(aten.isinf, widen="x")
+def is_infinite(x: Value) -> Value:
+    if x.dtype.is_complex:
+        return is_infinite(hlo.real(x)) | is_infinite(hlo.imag(x))
+    return abs(x) == math.inf if x.dtype.is_floating_point else hlo.full(x.shape, False, torch.bool)

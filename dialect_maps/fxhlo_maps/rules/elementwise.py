@@ -1,4 +1,4 @@
-"""Arithmetic and elementary functions."""
+"""Sums, products and elementary functions."""
 
 from collections.abc import Callable
 
@@ -29,7 +29,8 @@ for _name, _function in _FUNCTIONS.items():
 elementwise(aten.sigmoid)(_unary(hlo.logistic))
 elementwise(aten.sqrt, prims.sqrt, widen=False)(_unary(hlo.sqrt))
 elementwise(aten.rsqrt, prims.rsqrt)(_unary(hlo.rsqrt))
-elementwise(aten.neg, prims.neg, widen=False)(_unary(hlo.negate))
+elementwise(prims.cbrt)(_unary(hlo.cbrt))
+elementwise(aten.neg, aten._neg_view, aten._neg_view_copy, prims.neg, widen=False)(_unary(hlo.negate))
 elementwise(aten.abs, prims.abs, widen=False, dtype="common")(_unary(hlo.abs))
 
 
@@ -53,88 +54,32 @@ def multiply(x: Value, y: Value) -> Value:
     return x * y
 
 
-@elementwise(aten.reciprocal, prims.reciprocal, widen=False)
-def reciprocal(x: Value) -> Value:
-    return 1 / x
-
-
-@elementwise(aten.div, prims.div, widen="for_scalars")
-def divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
-    if rounding_mode == "floor":
-        return floor_divide(hlo.widen(x), hlo.widen(y))
-    return truncate(x / y) if rounding_mode == "trunc" else x / y
-
-
-@elementwise(aten.floor_divide)
-def floor_divide(x: Value, y: Value) -> Value:
-    """As in Python, from the remainder: flooring a rounded quotient can be off by one."""
-    rest = hlo.remainder(x, y)
-    overshoots = ((rest != 0) & ((rest < 0) != (y < 0))).to(x.dtype)
-    if not x.dtype.is_floating_point:
-        return x / y - overshoots
-    quotient = hlo.round_half_even((x - rest) / y - overshoots)
-    return hlo.select(y == 0, x / y, hlo.select(quotient == 0, x / y * 0, quotient))
-
-
-@elementwise(aten.remainder, prims.remainder)
-def remainder(x: Value, y: Value) -> Value:
-    """torch follows the divisor's sign, StableHLO the dividend's."""
-    rest = hlo.remainder(x, y)
-    return hlo.select((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
-
-
-@elementwise(aten.fmod, prims.fmod)
-def fmod(x: Value, y: Value) -> Value:
-    return hlo.remainder(x, y)
-
-
-@elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, prims.pow)
-def power(x: Value, y: Value) -> Value:
-    return hlo.power(x, y)
-
-
-@elementwise(aten.pow.Tensor_Scalar)
-def power_of_number(x: Value, exponent: Scalar) -> Value:
-    """Eager has these shortcuts too, and they differ from `pow` at -0 and -inf."""
-    shortcuts: dict[Scalar, Callable[[], Value]] = {
-        0: lambda: hlo.full_like(x, 1),
-        1: lambda: x,
-        2: lambda: x * x,
-        3: lambda: x * x * x,
-        0.5: lambda: hlo.sqrt(x),
-        -0.5: lambda: hlo.rsqrt(x),
-        -1: lambda: 1 / x,
-        -2: lambda: 1 / (x * x),
-    }
-    return shortcuts[exponent]() if exponent in shortcuts else hlo.power(x, exponent)
-
-
 @elementwise(aten.atan2, prims.atan2)
 def atan2(y: Value, x: Value) -> Value:
     return hlo.atan2(y, x)
 
 
-@elementwise(aten.floor, prims.floor, widen=False)
-def floor(x: Value) -> Value:
-    return hlo.floor(x) if x.dtype.is_floating_point else x
+@elementwise(aten.addcmul)
+def add_product(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
+    return x + (a if hlo.is_number(value, 1) else a * hlo.as_value(value, a.dtype)) * b
 
 
-@elementwise(aten.ceil, prims.ceil, widen=False)
-def ceil(x: Value) -> Value:
-    return hlo.ceil(x) if x.dtype.is_floating_point else x
+@elementwise(aten.addcdiv)
+def add_quotient(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
+    return x + (a if hlo.is_number(value, 1) else a * value) / b
 
 
-@elementwise(aten.trunc, prims.trunc, widen=False)
-def truncate(x: Value) -> Value:
-    return hlo.select(x < 0, hlo.ceil(x), hlo.floor(x)) if x.dtype.is_floating_point else x
+@elementwise(aten.lerp)
+def interpolate(start: Value, end: Value, weight: Value) -> Value:
+    """From the nearer end, so that both ends are exact."""
+    return hlo.select(abs(weight) < 0.5, start + weight * (end - start), end + (weight - 1) * (end - start))
 
 
-@elementwise(aten.round.default, prims.round, widen=False)
-def round_half_even(x: Value) -> Value:
-    return hlo.round_half_even(x) if x.dtype.is_floating_point else x
+@elementwise(aten.xlogy)
+def x_log_y(x: Value, y: Value) -> Value:
+    return hlo.select((x == 0) & ~hlo.is_nan(y), 0, x * hlo.log(y))
 
 
-@elementwise(aten.sign, prims.sign, widen=False)
-def sign(x: Value) -> Value:
-    """0 for NaN, where StableHLO's own gives NaN."""
-    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+@elementwise(aten.special_xlog1py)
+def x_log1p_y(x: Value, y: Value) -> Value:
+    return hlo.select((x == 0) & ~hlo.is_nan(y), 0, x * hlo.log1p(y))
