@@ -1,5 +1,7 @@
 """One PJRT device: compiling for it, and moving tensors to and from it. The one file that uses jax's private API."""
 
+import functools
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +9,7 @@ import jax
 import numpy as np
 import torch
 from jax.extend import backend
-from jaxlib import _jax
+from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fxhlo_maps import hlo
@@ -28,6 +30,18 @@ def find_device(choice: Any) -> Any:
         return jax.local_devices(backend=platform or None)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError) as error:
         raise Error(f"there is no PJRT device {str(choice)!r}: {error}") from None
+
+
+@functools.cache
+def plugin_device(path: str) -> Any:
+    """The first device of the PJRT plugin in this shared library. JAX's own list of back ends stays as it is."""
+    name = f"plugin_{uuid.uuid4().hex}"
+    try:
+        xla_client.load_pjrt_plugin_dynamically(name, path)
+        xla_client.initialize_pjrt_plugin(name)
+        return xla_client.make_c_api_client(name).local_devices()[0]
+    except RuntimeError as error:
+        raise Error(f"cannot load the PJRT plugin {path}: {error}") from None
 
 
 class Device:

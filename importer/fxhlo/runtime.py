@@ -70,7 +70,7 @@ class Runtime:
 
     @functools.cached_property
     def device(self) -> Device:
-        return Device(self.device_choice)
+        return self.device_choice if isinstance(self.device_choice, Device) else Device(self.device_choice)
 
     @functools.cached_property
     def source(self) -> bytes:
