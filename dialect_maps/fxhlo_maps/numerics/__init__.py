@@ -1,0 +1,1 @@
+"""Numerical algorithms over `Value`s, for the rules to call. They know nothing of ATen."""
