@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.calling import Axis
+from fxhlo_maps.calling import Axes, Axis
 from fxhlo_maps.hlo import Size, TensorType, Value, sizes
 from fxhlo_maps.registry import rule
 
@@ -27,7 +27,7 @@ def _span(size: Size, start: Size | None, end: Size | None, step: Size) -> tuple
     return first, sizes.ceil_divide(last if first == 0 else sizes.maximum(sizes.plain(last - first), 0), step)
 
 
-def _agreed(length: Size, traced: Size) -> Size:
+def agreed(length: Size, traced: Size) -> Size:
     """Torch's simpler expression for a slice's length. It takes sizes to be at least 2, so each call checks it."""
     if not hlo.is_defined(traced):
         return length
@@ -38,13 +38,13 @@ def _agreed(length: Size, traced: Size) -> Size:
 @rule(aten.slice.Tensor)
 def slice_axis(x: Value, axis: Axis, start: Size | None, end: Size | None, step: Size, *, out: TensorType) -> Value:
     first, length = _span(x.shape[axis], start, end, step)
-    return hlo.slice_axis(x, axis, first, _agreed(length, out.shape[axis]), step)
+    return hlo.slice_axis(x, axis, first, agreed(length, out.shape[axis]), step)
 
 
 @rule(aten.slice_scatter, promote="new")
 def slice_scatter(x: Value, new: Value, axis: Axis, start: Size | None, end: Size | None, step: Size) -> Value:
     first, length = _span(x.shape[axis], start, end, step)
-    if _agreed(length, new.shape[axis]) == 0:
+    if agreed(length, new.shape[axis]) == 0:
         return x
     if step != 1:
         return hlo.scatter(x, [hlo.arange(new.shape[axis]) * step + first], [axis], new, at=axis)
@@ -97,3 +97,47 @@ def cat(tensors: list[Value], axis: int, *, out: TensorType) -> Value:
 @rule(aten.stack, promote="tensors")
 def stack(tensors: list[Value], axis: int) -> Value:
     return hlo.stack(tensors, axis % (tensors[0].rank + 1))
+
+
+@rule(aten.slice_backward)
+def slice_backward(gradient: Value, shape: list[Size], axis: Axis, *bounds: Size) -> Value:
+    return slice_scatter(hlo.full(shape, 0, gradient.dtype), gradient, axis, *bounds)
+
+
+@rule(aten.select_backward)
+def select_backward(gradient: Value, shape: list[Size], axis: int, index: Size) -> Value:
+    return select_scatter(hlo.full(shape, 0, gradient.dtype), gradient, axis % len(shape), index)
+
+
+@rule(aten.roll)
+def roll(x: Value, shifts: list[Size], axes: Axes) -> Value:
+    if not axes:
+        return hlo.reshape(roll(hlo.flatten(x), shifts, [0]), x.shape)
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = x.shape[axis]
+        start = sizes.modulo(-shift, sizes.maximum(size, 1))
+        if sizes.is_static((start, size)):
+            x = hlo.concatenate([hlo.slice_axis(x, axis, start, size - start), hlo.slice_axis(x, axis, 0, start)], axis)
+        else:
+            x = hlo.take(x, hlo.remainder(hlo.arange(size) + start, size), axis)
+    return x
+
+
+def _windows(count: Size, size: Size, step: Size) -> Value:
+    return hlo.iota([count, size], 0) * step + hlo.iota([count, size], 1)
+
+
+@rule(aten.unfold)
+def unfold(x: Value, axis: Axis, size: Size, step: Size, *, out: TensorType) -> Value:
+    hlo.require(size <= x.shape[axis], f"a window of {size} elements must fit its axis")
+    count = out.shape[axis] if len(out.shape) > 1 else 1
+    return hlo.move_axis(hlo.take(x, _windows(count, size, step), axis), axis + 1, -1)
+
+
+@rule(aten.unfold_backward)
+def unfold_backward(gradient: Value, shape: list[Size], axis: int, size: Size, step: Size) -> Value:
+    if not shape:
+        return hlo.reduce_sum(gradient, range(gradient.rank))
+    axis %= len(shape)
+    windows, zeros = _windows(gradient.shape[axis], size, step), hlo.full(shape, 0, gradient.dtype)
+    return hlo.scatter(zeros, [windows], [axis], hlo.move_axis(gradient, -1, axis + 1), axis, hlo.add)

@@ -66,18 +66,3 @@ def repeat(x: Value, counts: list[hlo.Size], *, out: TensorType) -> Value:
     shape = (1,) * (len(counts) - x.rank) + x.shape
     pairs = [size for pair in zip(counts, shape) for size in pair]
     return hlo.reshape(hlo.broadcast_in_dim(x, pairs, range(len(pairs) - 2 * x.rank + 1, len(pairs), 2)), out.shape)
-
-
-def _above_diagonal(x: Value) -> Value:
-    """For each position in a matrix, how far it lies above the diagonal."""
-    return hlo.iota(x.shape[-2:], 1) - hlo.iota(x.shape[-2:], 0)
-
-
-@rule(aten.tril)
-def tril(x: Value, diagonal: hlo.Size) -> Value:
-    return hlo.select(_above_diagonal(x) <= diagonal, x, 0)
-
-
-@rule(aten.triu)
-def triu(x: Value, diagonal: hlo.Size) -> Value:
-    return hlo.select(_above_diagonal(x) >= diagonal, x, 0)
