@@ -1,0 +1,90 @@
+"""Runs a module of static shapes on any back end: NumPy arrays in, NumPy arrays out."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jax.extend.mlir.dialects import stablehlo
+
+from fxhlo import modules, pjrt
+from fxhlo.integrations import interpreter, iree
+from fxhlo_maps import hlo
+from fxhlo_maps.errors import Error
+from fxhlo_maps.hlo.builder import new_context
+
+__all__ = ["load", "run"]
+
+Loaded = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+_LOADERS = {"interpreter": interpreter.load, "iree": iree.load}
+_HOST = torch.device("cpu")
+
+
+def run(module: bytes | str, arrays: Sequence[np.ndarray], backend: Any = None) -> list[np.ndarray]:
+    """The results of `@main`, for a module given as a portable artifact or as text.
+
+    `backend` is a PJRT platform such as "cpu" (None is JAX's default), the path of a PJRT plugin, "interpreter",
+    "iree", or a function from a portable artifact and a list of arrays to a list of arrays.
+    """
+    return load(module, backend)(arrays)
+
+
+def load(module: bytes | str, backend: Any = None) -> Loaded:
+    """Like `run`, but compiles once and gives a function of the arrays."""
+    artifact = module if isinstance(module, bytes) else modules.portable(modules.parse(module))
+    if callable(backend):
+        return lambda arrays: _as_arrays(backend(artifact, list(arrays)))
+    if backend in _LOADERS:
+        parsed = stablehlo.deserialize_portable_artifact(new_context(), artifact)
+        return _LOADERS[backend](parsed, _result_dtypes(parsed))
+    device = device_for(backend)
+    executable = device.compile(artifact)
+
+    def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        results = device.run(executable, [device.put(hlo.from_numpy(np.asarray(array))) for array in arrays])
+        return [hlo.to_numpy(device.get(result, _HOST)) for result in results]
+
+    return call
+
+
+def _as_arrays(results: Any) -> list[np.ndarray]:
+    results = results if isinstance(results, list | tuple) else [results]
+    return [hlo.to_numpy(each) if isinstance(each, torch.Tensor) else np.asarray(each) for each in results]
+
+
+def device_for(backend: Any) -> pjrt.Device:
+    """The back end, as a `Program` drives it."""
+    if callable(backend) or backend in _LOADERS:
+        return _ArrayDevice(backend)
+    if isinstance(backend, os.PathLike) or str(backend).endswith((".so", ".dylib", ".dll")):
+        return pjrt.Device(pjrt.plugin_device(os.path.abspath(backend)))
+    try:
+        return pjrt.Device(backend)
+    except Error as error:
+        raise Error(f'{error}\nA back end may also be "interpreter", "iree" or the path of a PJRT plugin.') from None
+
+
+class _ArrayDevice(pjrt.Device):
+    """Keeps its arrays on the host, and hands each call to a back end that is not PJRT."""
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__("cpu")
+        self.backend = backend
+
+    def compile(self, module: bytes) -> Any:
+        parsed = modules.parse(module)
+        return load(modules.portable(parsed), self.backend), len(_result_dtypes(parsed))
+
+    def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
+        call, count = executable
+        results = call([np.asarray(argument) for argument in arguments])  # read-only, so the weights are safe
+        if len(results) != count:
+            raise Error(f"the back end gave {len(results)} results, but the module has {count}")
+        return [self.put_copy(hlo.from_numpy(result)) for result in results]
+
+
+def _result_dtypes(module: Any) -> list[torch.dtype]:
+    dtypes = {hlo.TensorType((), dtype).mlir(): dtype for dtype in hlo.DTYPES}
+    results = modules.main_of(module).attributes["function_type"].value.results
+    return [dtypes[f"tensor<{kind.element_type}>"] for kind in results]

@@ -1,0 +1,69 @@
+"""Compiles a module with IREE for this machine's CPU, and runs it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxhlo import modules
+from fxhlo_maps import hlo
+from fxhlo_maps.errors import Error
+
+# IREE would otherwise compute float64 in float32.
+_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]
+_ELEMENT_TYPES = {
+    "bool": "BOOL_8",
+    "bfloat16": "BFLOAT_16",
+    "float8_e4m3fn": "FLOAT_8_E4M3_FN",
+    "float8_e4m3fnuz": "FLOAT_8_E4M3_FNUZ",
+    "float8_e5m2": "FLOAT_8_E5M2",
+    "float8_e5m2fnuz": "FLOAT_8_E5M2_FNUZ",
+}
+
+
+def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    """Buffers go in and out as plain bits, because IREE's NumPy interface lacks bfloat16 and float8."""
+    try:
+        from iree import compiler, runtime
+    except ImportError as error:
+        raise Error("the iree back end needs IREE: pip install iree-base-compiler iree-base-runtime") from error
+    text = modules.text(module)
+    try:
+        binary = compiler.compile_str(text, target_backends=["llvm-cpu"], input_type="stablehlo", extra_args=_FLAGS)
+    except compiler.CompilerToolError as error:
+        raise Error(f"IREE cannot compile the module: {error}") from error
+    context = runtime.SystemContext(config=runtime.Config("local-sync"))
+    loaded = runtime.VmModule.copy_buffer(context.instance, binary)
+    context.add_vm_module(loaded)
+    device = context.config.device
+
+    def put(array: np.ndarray) -> Any:
+        name = _ELEMENT_TYPES.get(array.dtype.name, f"{array.dtype.name.rstrip('0123456789')}_{8 * array.itemsize}")
+        bits = np.asarray(array, order="C").view(_plain(array.dtype))
+        kind = getattr(runtime.HalElementType, name.upper())
+        return device.allocator.allocate_buffer_copy(
+            runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT, device, bits, kind
+        )
+
+    def get(view: Any, dtype: np.dtype) -> np.ndarray:
+        return np.array(view.map().asarray(view.shape, _plain(dtype))).view(dtype)
+
+    def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given, taken = runtime.VmVariantList(len(arrays)), runtime.VmVariantList(len(results))
+        for array in arrays:
+            given.push_ref(put(array))
+        try:
+            context.vm_context.invoke(loaded.lookup_function("main"), given, taken)
+        except (ValueError, RuntimeError) as error:
+            raise Error(f"IREE cannot run the module: {error}") from error
+        return [
+            get(taken.get_as_object(index, runtime.HalBufferView), hlo.numpy_dtype(dtype))
+            for index, dtype in enumerate(results)
+        ]
+
+    return call
+
+
+def _plain(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{dtype.itemsize}") if dtype.name in _ELEMENT_TYPES else dtype

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+
+import fxhlo
+from fxhlo import backends
+from fxhlo_maps import hlo
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.complex64)
+
+
+def on_the_interpreter(module, arrays):
+    assert isinstance(module, bytes) and all(isinstance(array, np.ndarray) for array in arrays)
+    return backends.run(module, arrays, "interpreter")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "interpreter", "iree", on_the_interpreter])
+def test_every_dtype_goes_in_and_comes_out(backend):
+    if backend == "iree":
+        pytest.importorskip("iree.compiler")
+
+    def model(tensors, mask, scalar):
+        return [*(x + x for x in tensors), ~mask, scalar * 3, torch.ones(3, dtype=torch.bfloat16)]
+
+    args = ([(torch.rand(2, 3) * 50).to(dtype) for dtype in DTYPES], torch.rand(11) > 0.5, torch.tensor(2**40))
+    program = fxhlo.export(model, args)
+    results = backends.run(program.bytecode(), program.arguments(*args), backend)
+    torch.testing.assert_close([hlo.from_numpy(result) for result in results], model(*args), rtol=0, atol=0)
+
+
+def test_a_module_may_be_text():
+    program = fxhlo.export(lambda x: -x, (torch.ones(2),))
+    assert backends.run(program.text(), [np.array([1, 2], np.float32)])[0].tolist() == [-1, -2]
+
+
+def test_an_unknown_back_end_lists_the_choices():
+    with pytest.raises(fxhlo.Error, match=r"(?s)no PJRT device 'abacus'.*interpreter"):
+        backends.load(b"", "abacus")
+
+
+def test_a_file_that_is_no_plugin_is_named(tmp_path):
+    (tmp_path / "plugin.so").write_text("not a library")
+    with pytest.raises(fxhlo.Error, match=r"cannot load the PJRT plugin .*plugin\.so"):
+        backends.load(b"", tmp_path / "plugin.so")
+
+
+def test_an_op_that_would_abort_the_interpreter_is_refused():
+    text = """func.func @main(%x: tensor<2x2xf32>) -> tensor<2x2xf32> {
+      %y = stablehlo.cholesky %x : tensor<2x2xf32>
+      return %y : tensor<2x2xf32>
+    }"""
+    with pytest.raises(fxhlo.Error, match=r"cannot run stablehlo\.cholesky"):
+        backends.load(text, "interpreter")
