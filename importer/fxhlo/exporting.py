@@ -1,6 +1,8 @@
 """Calls `torch.export` on a user's model."""
 
 import functools
+import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,12 +41,19 @@ def export_model(
 
 
 def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
-    @functools.wraps(function)
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     module = torch.nn.Module()
     module.forward = forward
+    if isinstance(function, types.FunctionType):
+        # Export keeps source lines only for frames that are named `forward`.
+        code, closure = function.__code__.replace(co_name="forward"), function.__closure__
+        module.forward = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+        module.forward.__kwdefaults__ = function.__kwdefaults__
+        vars(module.forward).update(vars(function))
+    elif not inspect.isbuiltin(function):
+        module.forward = functools.wraps(function)(forward)
     return module
 
 

@@ -131,7 +131,7 @@ class ShapeSandbox:
                 # Like export, take the general path and trust it for 0 and 1, rather than guard against them.
                 low = max(low or 0, 2)
         whole = ValueRanges(-int_oo if low is None else low, int_oo if high is None else high)
-        self.env.var_to_range[symbol] = whole if symbol.is_integer else ValueRanges.unknown()
+        self.env._update_var_to_range(symbol, whole if symbol.is_integer else ValueRanges.unknown())
 
     def guard_count(self) -> int:
         return len(self.env.guards)

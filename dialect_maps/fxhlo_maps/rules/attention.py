@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def _by_head(a: Value, b: Value, contracted: int) -> Value:
-    """Multiply by `b` along its axis -1 or -2. Heads of `a` that share a head of `b` are stacked, so `b` is not copied."""
+    """Multiply along axis -1 or -2 of `b`. Heads of `a` that share one of `b` are stacked, so `b` is not copied."""
     shape = a.shape
     shared = min(a.rank, b.rank) >= 3 and a.shape[-3] not in (1, b.shape[-3])
     if shared:

@@ -1,0 +1,122 @@
+"""Buffers that carry over between calls, and writes to the caller's tensors."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import fxhlo
+from support import assert_matches_eager, assert_same
+
+
+class Log(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(4, 16))
+        self.register_buffer("next", torch.tensor([0]), persistent=False)
+
+    def forward(self, x):
+        before = self.rows.sum(0)
+        self.rows.index_copy_(0, self.next % 4, x.mean(0, keepdim=True))
+        with torch.no_grad():
+            self.next += 1
+        return before, self.rows
+
+
+def test_state_carries_over_without_touching_the_model():
+    model = Log()
+    calls = [(torch.randn(n, 16),) for n in (2, 3, 2, 5, 3)]
+    program = assert_matches_eager(model, *calls, dynamic_shapes=({0: "n"},))
+    assert not model.rows.any() and model.next == 0
+    assert program.weights["next"] == 5
+    assert [(slot.role, slot.replaces) for slot in program.signature.results[2:]] == [
+        ("update", "rows"),
+        ("update", "next"),
+    ]
+    program.reset()
+    assert_same(program(*calls[0]), Log()(*calls[0]))
+
+
+def test_state_is_updated_in_place_and_earlier_results_stay():
+    program, x = fxhlo.export(Log(), (torch.ones(2, 16),)), torch.ones(2, 16)
+    rows, snapshot = program(x)[1], program.weights["rows"]
+
+    def address():
+        return program._runtime.store.arrays(program._runtime.device)[0].unsafe_buffer_pointer()
+
+    before = address()
+    program(x)
+    assert address() == before
+    assert rows.sum() == snapshot.sum() == 16
+
+
+def test_state_is_taken_at_import():
+    model, x = Log(), torch.ones(2, 16)
+    program = fxhlo.export(model, (x,))
+    expected = copy.deepcopy(model(x))
+    assert_same(program(x), expected)
+
+
+def test_a_failed_call_and_a_look_at_the_arguments_leave_the_state():
+    program, x = fxhlo.export(Log(), (torch.ones(2, 16),)), torch.ones(2, 16)
+    program(x)
+    with pytest.raises(fxhlo.InputError):
+        program(torch.ones(3, 16))
+    assert program.arguments(x)[1].tolist() == [1]
+    assert program(x)[1].sum() == 32
+
+
+def test_threads_lose_no_update():
+    program = fxhlo.export(Log(), (torch.ones(2, 16),))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(program, [torch.ones(2, 16)] * 40))
+    assert program.weights["next"] == 40
+
+
+def test_a_buffer_that_is_assigned_anew():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(2))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    assert_matches_eager(Counter(), *[(torch.randn(2),)] * 3)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.BatchNorm1d(3), nn.BatchNorm1d(3, affine=False, momentum=0.3), nn.InstanceNorm1d(3, track_running_stats=True)],
+    ids=["batch", "plain", "instance"],
+)
+def test_norms_in_training_update_their_statistics(norm):
+    calls = [(torch.randn(n, 3, 5) + 2,) for n in (4, 2, 6)]
+    program = assert_matches_eager(norm, *calls, dynamic_shapes=({0: "batch"},))
+    for (x,) in calls:
+        norm(x)
+    assert_same(dict(program.weights), dict(norm.state_dict()))
+
+
+def test_writes_reach_a_caller_who_passes_a_view():
+    def model(x, y):
+        x.t()[1].mul_(y)
+        return x.sum()
+
+    ours, y = torch.randn(6, 4), torch.randn(3)
+    theirs = ours.clone()
+    program = fxhlo.export(model, (torch.ones(3, 2), y))
+    assert_same(program(ours[::2, 1:3], y), model(theirs[::2, 1:3], y))
+    assert_same(ours, theirs)
+    with pytest.raises(fxhlo.InputError, match="x: the program writes to it, so it cannot share memory with y"):
+        program(ours[:3, :2], ours[0, :3])
+
+
+def test_writing_to_memory_that_two_buffers_share_is_refused():
+    model = Log()
+    model.register_buffer("first_row", model.rows[0])
+    with pytest.raises(fxhlo.UnsupportedError, match="rows, which shares memory with first_row"):
+        fxhlo.export(model, (torch.ones(2, 16),))
