@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from fxhlo import graphs, passes, problems
+from fxhlo import data_checks, graphs, passes, problems
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, Source
 from fxhlo.decompose import Lowerings
@@ -22,7 +22,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.calling import number_type
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType, Value, sizes
-from fxhlo_maps.hlo.builder import Builder, Guard, Site
+from fxhlo_maps.hlo.builder import Builder, Guard, Site, current
 
 # A constant with more elements than this is an argument, so that the text stays readable.
 LARGEST_INLINE_CONSTANT = 256
@@ -65,6 +65,8 @@ class _Main:
         refuse_overlapping_state(self.sources, written)
         inputs = [self._input(source, index in written) for index, source in enumerate(self.sources)]
         self._define_sizes()
+        if self.options.checks:
+            hlo.enable_checks()
 
         walker = Walker(lowerings)
         walker.require_guards("assumed while rewriting in-place ops and regions")
@@ -81,6 +83,7 @@ class _Main:
             self._update(self.sources[index].name, hlo.with_shape(updates[index], inputs[index].shape))
         self._add_random_state()
         self._add_size_arguments()
+        self._add_status()
         return self._finish(prepared)
 
     def _input(self, source: Source, is_written: bool) -> Any:
@@ -153,6 +156,16 @@ class _Main:
             name = str(self._named(size))
             self.arguments.append((Slot(name, "size", value.dtype, (), number=size), value))
 
+    def _add_status(self) -> None:
+        """A call that fails a check updates nothing. The module sees to that, because it consumes the old state."""
+        if (status := self.builder.scope.status) is not None:
+            old = {slot.name: value for slot, value in self.arguments}
+            self.results = [
+                (slot, hlo.select(status == 0, value, old[slot.replaces]) if slot.replaces else value)
+                for slot, value in self.results
+            ]
+            self.results.append((Slot(data_checks.STATUS, data_checks.STATUS, status.dtype, ()), status))
+
     def _named(self, size: Any) -> Any:
         size = hlo.resolved(size)
         return sizes.substituted(
@@ -203,15 +216,16 @@ class _Main:
         tensors = {index: source for index, source in inputs.items() if isinstance(source.example, torch.Tensor)}
         others = [source for index, source in inputs.items() if index not in tensors]
         fixed = {source.name: source.example for source in others if not isinstance(source.example, torch.SymInt)}
+        id_limits = data_checks.id_limits(prepared.graph, self.sources)
         if not prepared.reads_storage:
-            return InputRules(fixed)
+            return InputRules(fixed, id_limits=id_limits)
         orders = {source.name: _axis_order(source.example) for source in tensors.values()}
         offsets = {
             source.name: internals.example_value(source.example.storage_offset())
             for index, source in tensors.items()
             if index in prepared.addressed
         }
-        return InputRules(fixed, orders, offsets)
+        return InputRules(fixed, orders, offsets, id_limits)
 
 
 def _axis_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -228,6 +242,8 @@ def _labels(slot: Slot, state: Mapping[str, int]) -> dict[str, Any]:
         labels["fxhlo.shape"] = slot.shape_label
     if slot.replaces:
         labels["fxhlo.replaces"] = slot.replaces
+    if slot.role == data_checks.STATUS:
+        labels[data_checks.MESSAGES] = list(current().checks)
     if slot.name in state and slot.role != "input":
         labels["tf.aliasing_output"] = state[slot.name]  # the attribute that lets XLA update it in place
     return labels

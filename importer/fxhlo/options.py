@@ -12,6 +12,7 @@ class Options:
     weights: Literal["arguments", "constants"] = "arguments"
     decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
     rules: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
+    checks: bool = False
     device: Any = None
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxhlo import guards, modules
+from fxhlo import data_checks, guards, modules
 from fxhlo.lower import Lowered
 from fxhlo.pjrt import Device
 from fxhlo.signature import Slot
@@ -61,6 +61,7 @@ class Runtime:
         self._extra_sizes = rest[len(self._inputs) :]
         results = list(enumerate(self.signature.results))
         self._measured = [(index, slot.number) for index, slot in results if slot.role == "size"]
+        self._has_status = any(slot.role == data_checks.STATUS for _, slot in results)
         self._written = {
             slot.replaces: index for index, slot in results if slot.replaces and slot.replaces not in self.store.state
         }
@@ -85,6 +86,8 @@ class Runtime:
             executable = self.executables.get(key, lambda: self._compile(values))
             results = self.device.run(executable, arrays)
             self.store.carry_over(results)
+            if self._has_status and (status := self.device.get(results[-1], _HOST).item()):
+                data_checks.raise_failed_check(self.lowered.module, status)
             return self._deliver(inputs, results)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], guards.Sizes, Hashable]:

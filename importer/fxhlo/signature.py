@@ -18,7 +18,7 @@ class Slot:
     """One argument or result of `@main`.
 
     The role of an argument is "parameter", "buffer", "constant", "random_state", "input" or "size". The role of a
-    result is "output", "update" (the new value of the argument that it `replaces`) or "size".
+    result is "output", "update" (the new value of the argument that it `replaces`), "size" or "status".
     """
 
     name: str

@@ -61,6 +61,7 @@ class Scope:
     made: ChainMap[Any, Any] = field(default_factory=ChainMap)  # so that an equal op is never made twice
     symbols: ChainMap[sympy.Symbol, Any] = field(default_factory=ChainMap)  # see symbols.py
     iterations: tuple[Value, ...] = ()  # of the enclosing loops, which keep their random draws apart
+    status: Value | None = None  # see checks.py; None where nothing is checked
 
     def __post_init__(self) -> None:
         self.end = ir.InsertionPoint(self.block)
@@ -82,6 +83,8 @@ class Builder:
         self.size_arguments: dict[sympy.Expr, Value] = {}
         self.random_state: Value | None = None
         self.measured: dict[sympy.Symbol, Value] = {}  # sizes that depend on data, as the module computes them
+        self.checks: dict[str, int] = {}  # the status that stands for each message
+        self.skipped_checks = 0
         self.draws = 0
         self.fresh_symbols = 0
         self._types: dict[TensorType, Any] = {}
@@ -161,12 +164,12 @@ class Builder:
         return self.module
 
     def _labels(self, labels: Any) -> Any:
-        return ir.DictAttr.get(
-            {
-                key: string_attribute(label) if isinstance(label, str) else self.attribute(f"{label} : i32")
-                for key, label in labels.items()
-            }
-        )
+        return ir.DictAttr.get({key: self._label(label) for key, label in labels.items()})
+
+    def _label(self, label: str | int | list[str]) -> Any:
+        if isinstance(label, list):
+            return ir.ArrayAttr.get(list(map(string_attribute, label)))
+        return string_attribute(label) if isinstance(label, str) else self.attribute(f"{label} : i32")
 
 
 def current() -> Builder:
