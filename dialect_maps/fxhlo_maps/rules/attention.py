@@ -13,7 +13,7 @@ from fxhlo_maps.registry import rule
 aten = torch.ops.aten
 
 
-def _by_head(a: Value, b: Value, contracted: int) -> Value:
+def by_head(a: Value, b: Value, contracted: int) -> Value:
     """Multiply along axis -1 or -2 of `b`. Heads of `a` that share one of `b` are stacked, so `b` is not copied."""
     shape = a.shape
     shared = min(a.rank, b.rank) >= 3 and a.shape[-3] not in (1, b.shape[-3])
@@ -28,19 +28,26 @@ def _by_head(a: Value, b: Value, contracted: int) -> Value:
     return hlo.reshape(product, [*batch[:-1], *shape[-3:-1], product.shape[-1]]) if shared else product
 
 
-def _attend(
-    query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: Scalar | None
-) -> tuple[Value, Value]:
-    """The result, and the logarithm of each row's total weight. A row that is masked whole gives zeros for both."""
-    scores = _by_head(query, key, -1)
-    width = query.shape[-1]
+def scaled(x: Value, scale: Scalar | None, width: hlo.Size) -> Value:
     if scale is None:
-        scale = max(width, 1) ** -0.5 if isinstance(width, int) else hlo.rsqrt(hlo.as_value(width, scores.dtype))
-    scores = scores if hlo.is_number(scale, 1) else scores * scale
+        return x * (max(width, 1) ** -0.5 if isinstance(width, int) else hlo.rsqrt(hlo.as_value(width, x.dtype)))
+    return x if hlo.is_number(scale, 1) else x * scale
+
+
+def masked_scores(query: Value, key: Value, mask: Value | None, is_causal: bool, scale: Scalar | None) -> Value:
+    scores = scaled(by_head(query, key, -1), scale, query.shape[-1])
     if mask is not None:
         scores = hlo.select(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
     if is_causal:
         scores = hlo.select(hlo.iota(scores.shape[-2:], 0) >= hlo.iota(scores.shape[-2:], 1), scores, -math.inf)
+    return scores
+
+
+def _attend(
+    query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: Scalar | None
+) -> tuple[Value, Value]:
+    """The result, and the logarithm of each row's total weight. A row that is masked whole gives zeros for both."""
+    scores, width = masked_scores(query, key, mask, is_causal, scale), query.shape[-1]
     last = [scores.rank - 1]
     peak = hlo.reduce_max(scores, last, keepdim=True)
     peak = hlo.select(peak == -math.inf, 0, peak)
@@ -49,7 +56,7 @@ def _attend(
     total = hlo.select(total == 0, 1, total)
     # The fused kernels, which take only such shapes, round the weights to half precision. The plain path does not.
     dtype = value.dtype if query.rank == 4 and value.shape[-1] == width else weights.dtype
-    result = _by_head(weights.to(dtype), value.to(dtype), -2) / total
+    result = by_head(weights.to(dtype), value.to(dtype), -2) / total
     return result.to(query.dtype), hlo.squeeze(peak + hlo.log(total), last)
 
 
