@@ -1,0 +1,134 @@
+"""`checks=True`, and the check of token ids that needs no option."""
+
+import inspect
+
+import pytest
+import torch
+from torch._higher_order_ops import scan, while_loop
+
+import fxhlo
+from fxhlo import backends
+from support import assert_matches_eager
+
+CHECKS = {"checks": True}
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(index for index, line in enumerate(lines) if text in line)
+
+
+class Risky(torch.nn.Module):
+    def forward(self, x, index, divisor, count, flag):
+        picked = x[index]
+        shares = torch.arange(2) // divisor
+        torch._check(count.item() < 10)
+        torch._assert_async(flag, 'the "flag" is down')
+        return picked, shares
+
+
+GOOD = dict(index=[0, -3], divisor=[1, 2], count=3, flag=True)
+
+
+def risky_arguments(**changes):
+    return torch.arange(3.0), *map(torch.tensor, (GOOD | changes).values())
+
+
+def test_each_kind_of_failure_names_its_op_and_line():
+    program = assert_matches_eager(Risky(), risky_arguments(), options=CHECKS)
+    for changes, message, code in [
+        (dict(index=[0, 3]), "aten.index.Tensor: an index is out of range", "x[index]"),
+        (dict(index=[-4, 0]), "aten.index.Tensor: an index is out of range", "x[index]"),
+        (dict(divisor=[1, 0]), "aten.floor_divide.default: integer division by zero", "// divisor"),
+        (dict(count=10), "aten._assert_scalar.default", "count.item()"),
+        (dict(flag=False), 'aten._assert_async.msg: the "flag" is down', "_assert_async"),
+        (dict(index=[0, 3], flag=False), "aten.index.Tensor", "x[index]"),  # the first one, as in eager
+    ]:
+        with pytest.raises((IndexError, RuntimeError)):
+            Risky()(*risky_arguments(**changes))
+        with pytest.raises(fxhlo.InputError) as raised:
+            program(*risky_arguments(**changes))
+        assert str(raised.value).startswith(message)
+        assert f"{__file__}:{line_of(Risky.forward, code)}\n" in str(raised.value)
+
+
+def test_the_status_is_the_last_result_and_only_on_request():
+    program = fxhlo.export(Risky(), risky_arguments(), checks=True)
+    assert (program.signature.results[-1].role, program.signature.results[-1].dtype) == ("status", torch.int32)
+    for changes, status in [({}, 0), (dict(index=[5, 0]), 1), (dict(divisor=[0, 1]), 2)]:
+        assert backends.run(program.bytecode(), program.arguments(*risky_arguments(**changes)))[-1] == status
+    assert "status" not in fxhlo.export(Risky(), risky_arguments()).text()
+
+
+def test_a_branch_is_checked_only_if_it_is_taken():
+    def model(x, index, use):
+        return torch.cond(use, lambda: x[index], lambda: x[:1].clone())
+
+    x, beyond = torch.arange(3.0), torch.tensor([7])
+    calls = [(x, torch.tensor([1]), torch.tensor(True)), (x, beyond, torch.tensor(False))]
+    program = assert_matches_eager(model, *calls, options=CHECKS)
+    with pytest.raises(fxhlo.InputError, match="out of range"):
+        program(x, beyond, torch.tensor(True))
+
+
+def test_a_loop_stops_at_a_failure_in_its_body_or_its_condition():
+    def model(table, step):
+        """Without checks, the index is clamped and this loop may never end."""
+        return while_loop(lambda at: table[at].sum() > 0, lambda at: (at + 6 // step,), (torch.zeros(1).long(),))
+
+    table = torch.tensor([1, 1, 0, 1])
+    program = assert_matches_eager(model, (table, torch.tensor(6)), (table, torch.tensor(3)), options=CHECKS)
+    with pytest.raises(fxhlo.InputError, match="out of range"):
+        program(table, torch.tensor(2))
+    with pytest.raises(fxhlo.InputError, match="division by zero"):
+        program(table, torch.tensor(0))
+
+
+def test_a_failure_in_one_iteration_of_a_dynamic_scan_is_kept():
+    def model(divisors):
+        return scan(lambda total, each: (total + 12 // each, total.clone()), torch.tensor(0), divisors)
+
+    shapes = ({0: "length"},)
+    program = assert_matches_eager(model, (torch.tensor([1, 2, 3]),), dynamic_shapes=shapes, options=CHECKS)
+    with pytest.raises(fxhlo.InputError, match="division by zero"):
+        program(torch.tensor([1, 0, 3, 4]))
+
+
+def test_a_failed_call_leaves_state_and_inputs_as_they_were():
+    class Tally(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(3))
+
+        def forward(self, index, log):
+            log.add_(1)
+            self.seen.add_(1)
+            return self.seen[index]
+
+    log = torch.zeros(2)
+    program = fxhlo.export(Tally(), (torch.tensor([0]), log), checks=True)
+    program(torch.tensor([0]), log)
+    with pytest.raises(fxhlo.InputError):
+        program(torch.tensor([3]), log)
+    assert (program.weights["seen"].tolist(), log.tolist()) == ([1, 1, 1], [1, 1])
+    assert program(torch.tensor([2]), log).tolist() == [2]
+
+
+class Tokens(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(10, 2)
+
+    def forward(self, ids, shifted):
+        return self.table(ids.view(-1, 1).long()), self.table(shifted - 10)
+
+
+def test_token_ids_are_checked_without_the_option():
+    def arguments(*ids):
+        return torch.tensor(ids, dtype=torch.int32), torch.tensor([10, 19])
+
+    calls = arguments(0, 9), arguments(), arguments(1, 2, 3)
+    program = assert_matches_eager(Tokens(), *calls, dynamic_shapes=({0: "length"}, None))
+    for bad in (10, -1):
+        with pytest.raises(fxhlo.InputError, match=rf"ids: the id {bad} is out of range .* 10 rows"):
+            program(*arguments(3, bad))
