@@ -142,3 +142,10 @@ class ShapeSandbox:
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableAutocast()
+
+
+def load_exported(file: Any) -> Any:
+    """`torch.export.load`, which on its own only logs the cause of a failure and raises something vaguer."""
+    from torch.export.pt2_archive._package import load_pt2
+
+    return load_pt2(file).exported_programs["model"]
