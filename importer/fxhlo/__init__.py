@@ -1,18 +1,26 @@
 """Import PyTorch programs to pure StableHLO, run them on XLA, and check the numbers."""
 
+from fxhlo import hlo
 from fxhlo.api import export, import_graph, import_program
 from fxhlo.checking import check
+from fxhlo.marks import StableHLOCompositeBuilder
+from fxhlo.options import rule
 from fxhlo.program import Program
 from fxhlo_maps.errors import ArchiveError, Error, InputError, UnsupportedError
+from fxhlo_maps.targets import Target
 
 __all__ = [
     "ArchiveError",
     "Error",
     "InputError",
     "Program",
+    "StableHLOCompositeBuilder",
+    "Target",
     "UnsupportedError",
     "check",
     "export",
+    "hlo",
     "import_graph",
     "import_program",
+    "rule",
 ]

@@ -51,6 +51,7 @@ class Captured:
     structure: Structure
     facts: SizeFacts
     updated: list[int] = field(default_factory=list)
+    model: Any = None  # where it is at hand; its modules' settings become the attributes of their composites
 
 
 def from_exported(program: ExportedProgram) -> Captured:

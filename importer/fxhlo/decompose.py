@@ -6,12 +6,15 @@ from typing import Any
 from torch.fx import Graph
 
 from fxhlo.capture import SizeFacts
+from fxhlo.composites import CustomCall
 from fxhlo.options import Options
 from fxhlo.tracing import Tracer
 from fxhlo_maps import decompositions, schemas
 from fxhlo_maps.calling import Rule
 from fxhlo_maps.rules import RULES
+from fxhlo_maps.rules.quantized import TYPED_RULES
 from fxhlo_maps.schemas import Op
+from fxhlo_maps.targets import Target
 
 Decomposition = Callable[..., Any]
 
@@ -26,11 +29,25 @@ class Lowerings:
     """The user's rules and decompositions, laid over the built-in ones."""
 
     def __init__(self, options: Options, facts: SizeFacts) -> None:
-        self.user_rules = {
-            op: rule if isinstance(rule, Rule) else Rule(rule) for op, rule in _by_overload(options.rules).items()
-        }
-        self.user_decompositions = _by_overload(options.decompositions)
+        self.options = options
+        self.user_rules: dict[Op, Rule] = dict(TYPED_RULES) if options.quantization == "types" else {}
+        self.user_decompositions: dict[Op, Decomposition] = {}
+        self._lay_over(options.bundle)
+        self._lay_over(options)
+        named = [*options.composites, *options.bundle.composites]
+        self.composite_classes = [entry for entry in named if isinstance(entry, type)]
+        self.composite_ops = {op for entry in named if not isinstance(entry, type) for op in schemas.overloads(entry)}
+        # See passes/adapt.py.
+        self.open_calls: set[str] = set()
+        self.inlined_weights: set[str] = set()
         self.tracer = Tracer(facts.examples, facts.ranges, self.stays_whole)
+
+    def _lay_over(self, given: Options | Target) -> None:
+        rules = _by_overload(dict.fromkeys(given.custom_calls, CustomCall())) | _by_overload(given.rules)
+        decomposed = _by_overload(given.decompositions)
+        self.user_rules = {op: rule for op, rule in self.user_rules.items() if op not in decomposed}
+        self.user_rules |= {op: rule if isinstance(rule, Rule) else Rule(rule) for op, rule in rules.items()}
+        self.user_decompositions |= decomposed
 
     def candidates(self, op: Op) -> Iterator[Rule | Decomposition]:
         """The ways to lower an op, best first. Each may decline a call by returning NotImplemented."""
@@ -43,7 +60,8 @@ class Lowerings:
 
     def stays_whole(self, op: Op) -> bool:
         """Whether a composite op has a lowering other than its own definition."""
-        return op in RULES or op in decompositions.OURS or op in self.user_rules or op in self.user_decompositions
+        tables = RULES, decompositions.OURS, self.user_rules, self.user_decompositions, self.composite_ops
+        return any(op in table for table in tables)
 
     def decomposed(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Graph | None:
         """The first decomposition that accepts this call, for an op that no rule can lower because it writes."""

@@ -20,6 +20,7 @@ def capture_model(
 ) -> capture.Captured:
     captured = capture.from_exported(export_model(model, args, kwargs, dynamic_shapes))
     name_axes(captured, dynamic_shapes)
+    captured.model = model
     return captured
 
 

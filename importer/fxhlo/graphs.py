@@ -22,6 +22,8 @@ _TORCH_FRAME = re.compile(
 )
 # The key in a node's metadata for the op that the user's graph held, where a pass has replaced it.
 ORIGINAL_OP = "fxhlo_original_op"
+# Marks a view that was taken again after a write, away from the module call that first took it.
+REREAD = "fxhlo_reread"
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:

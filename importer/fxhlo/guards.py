@@ -72,7 +72,7 @@ def solve_sizes(signature: Signature, given: Sequence[tuple[Slot, Any]]) -> Size
         if sizes.substituted(size, values) != actual:
             names = sorted(symbol.name for symbol in sizes.symbols_in(size) & values.keys())
             known = "".join(f"; {name} = {_value(values, name)}, from {origins[name]}" for name in names)
-            expected = size if slot.number is not None else TensorType(slot.sizes, slot.dtype)
+            expected = size if slot.number is not None else TensorType(slot.sizes, slot.model_dtype)
             raise InputError(
                 f"{slot.name}: expected {expected}, but got {_shown(argument)} ({where} must be {size}{known})"
             )
@@ -89,10 +89,10 @@ def _check_kind(slot: Slot, argument: Any) -> None:
         if type(argument) is not int:
             raise InputError(f"{slot.name}: expected an int, but got {_shown(argument)}")
         return
-    expected = f"{slot.name}: expected {TensorType(slot.sizes, slot.dtype)}"
+    expected = f"{slot.name}: expected {TensorType(slot.sizes, slot.model_dtype)}"
     if not isinstance(argument, torch.Tensor):
         raise InputError(f"{expected}, a torch tensor, but got {_shown(argument)}")
-    if argument.dtype != slot.dtype:
+    if argument.dtype not in (slot.dtype, slot.narrowed_from):
         raise InputError(f"{expected}, but got {_shown(argument)} (wrong dtype)")
     if argument.dim() != len(slot.sizes):
         raise InputError(f"{expected}, but got {_shown(argument)} (rank {argument.dim()} instead of {len(slot.sizes)})")

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from fxhlo import data_checks, graphs, passes, problems
+from fxhlo import data_checks, graphs, narrowing, passes, problems
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, Source
 from fxhlo.decompose import Lowerings
@@ -23,6 +23,7 @@ from fxhlo_maps.calling import number_type
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.hlo.builder import Builder, Guard, Site, current
+from fxhlo_maps.hlo.calls import remove_unused_composites
 
 # A constant with more elements than this is an argument, so that the text stays readable.
 LARGEST_INLINE_CONSTANT = 256
@@ -45,7 +46,10 @@ class Lowered:
 
 def lower(captured: Captured, options: Options) -> Lowered:
     with Builder().active() as builder:
-        return _Main(captured, options, builder).build()
+        builder.narrow = options.bundle.narrow
+        lowered = _Main(captured, options, builder).build()
+        remove_unused_composites(lowered.module)
+    return narrowing.narrowed(lowered) if builder.narrow else lowered
 
 
 class _Main:
@@ -63,6 +67,9 @@ class _Main:
         prepared = passes.prepare(self.captured.graph, lowerings)
         written = sorted({*prepared.written, *self.captured.updated})
         refuse_overlapping_state(self.sources, written)
+        read_only = {i: source for i, source in enumerate(self.sources) if source.role != "input" and i not in written}
+        graph = passes.adapt(prepared.graph, lowerings, read_only, self.captured.model)
+        self.inlined = lowerings.inlined_weights
         inputs = [self._input(source, index in written) for index, source in enumerate(self.sources)]
         self._define_sizes()
         if self.options.checks:
@@ -70,7 +77,7 @@ class _Main:
 
         walker = Walker(lowerings)
         walker.require_guards("assumed while rewriting in-place ops and regions")
-        outputs = graphs.leaves(walker.walk(prepared.graph, inputs))
+        outputs = graphs.leaves(walker.walk(graph, inputs))
         if walker.problems:
             raise problems.summary(walker.problems) from walker.problems[0].error
 
@@ -98,7 +105,7 @@ class _Main:
             )
         if source.role != "input" and not is_written and not source.example.is_meta:
             is_small = source.role == "constant" and source.example.numel() <= LARGEST_INLINE_CONSTANT
-            if is_small or self.options.weights == "constants":
+            if is_small or self.options.weights == "constants" or source.name in self.inlined:
                 return hlo.constant(source.example, kind.dtype)
         return self._argument(Slot(source.name, source.role, kind.dtype, kind.shape))
 

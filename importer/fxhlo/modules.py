@@ -1,21 +1,34 @@
 """Operations on a finished module: printing, serialising, counting, and fixing its sizes."""
 
 import io
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax.extend import mlir
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from fxhlo.refinement import refine, retype
 from fxhlo.signature import Slot
+from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType
 from fxhlo_maps.hlo.builder import new_context, run_passes
 
+LARGEST_SHOWN_CONSTANT = 256
+MLIRError = ir.MLIRError
 
-def text(module: Any, locations: bool = False) -> str:
-    return module.operation.get_asm(enable_debug_info=locations, assume_verified=True)
+
+def text(module: Any, locations: bool = False, elide: bool = False) -> str:
+    limit = LARGEST_SHOWN_CONSTANT if elide else None
+    return module.operation.get_asm(large_elements_limit=limit, enable_debug_info=locations, assume_verified=True)
+
+
+def place(location: Any) -> str:
+    """The source line in an op's location, to end a message with."""
+    while isinstance(location, ir.NameLoc):
+        location = location.child_loc
+    return f" ({location.filename}:{location.start_line})" if isinstance(location, ir.FileLineColLoc) else ""
 
 
 def to_bytes(module: Any) -> bytes:
@@ -32,8 +45,45 @@ def parse(source: bytes | str) -> Any:
 
 def portable(module: Any, target_version: str | None = None) -> bytes:
     copy = parse(to_bytes(module))
+    if target_version is not None:
+        _make_older(copy, target_version)
     run_passes(copy, "strip-debuginfo")  # so that the bytes do not depend on where the model's source lies
     return stablehlo.serialize_portable_artifact(copy, target_version or stablehlo.get_current_version())
+
+
+def _make_older(module: Any, version: str) -> None:
+    """Write out the ops that this version lacks, where StableHLO knows how, and name any that remains."""
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    is_version = isinstance(version, str) and re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version)
+    if not (is_version and version_number(oldest) <= version_number(version) <= version_number(newest)):
+        raise ValueError(f"target_version must be a StableHLO version from {oldest} to {newest}, not {version!r}")
+    try:
+        run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
+        run_passes(parse(to_bytes(module)), f"stablehlo-legalize-to-vhlo,vhlo-to-version{{target={version}}}")
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0]
+        op = re.search(r"'vhlo\.(\w+?)_v\d+'", first.message)
+        culprit = (
+            ("an argument or result of @main" if op[1] == "func" else f"stablehlo.{op[1]}") if op else first.message
+        )
+        raise UnsupportedError(f"StableHLO {version} cannot express {culprit}{place(first.location)}") from None
+
+
+def version_number(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def from_portable(artifact: bytes) -> Any:
+    return stablehlo.deserialize_portable_artifact(new_context(), artifact)
+
+
+def without_quantized_types(source: bytes) -> bytes:
+    """XLA has no quantised types, so it gets StableHLO's own arithmetic for them. The shapes must be static."""
+    if b"uniform_quantize" not in source and b"uniform_dequantize" not in source:
+        return source
+    module = parse(source)
+    run_passes(module, "func.func(stablehlo-legalize-quant-to-math,chlo-legalize-to-stablehlo)")
+    return to_bytes(module)
 
 
 def op_counts(module: Any) -> Counter[str]:
@@ -70,9 +120,8 @@ def refined(source: bytes, arguments: Sequence[Slot], only_result: int | None = 
                 with ir.InsertionPoint.at_block_begin(block):
                     value = ir.Attribute.parse(f"dense<{slot.number}> : {argument.type}")
                     argument.replace_all_uses_with(stablehlo.constant(value))
-        _retype(main)
-    module = parse(mlir.refine_polymorphic_shapes(to_bytes(module), validate_static_shapes=False))
-    run_passes(module, "trivial-dce")
+        retype(main)
+    refine(module)
     return module
 
 
@@ -82,20 +131,13 @@ def _keep_result(module: Any, main: Any, index: int) -> None:
         ir.Operation.create("func.return", operands=[end.operands[index]])
     end.erase()
     del main.attributes["arg_attrs"], main.attributes["res_attrs"]
-    _retype(main)
+    retype(main)
     run_passes(module, "trivial-dce")
 
 
 def _terminator(function: Any) -> Any:
     operations = function.regions[0].blocks[0].operations
     return operations[len(operations) - 1].operation
-
-
-def _retype(function: Any) -> None:
-    sides = function.regions[0].blocks[0].arguments, _terminator(function).operands
-    function.attributes["function_type"] = ir.TypeAttr.get(
-        ir.FunctionType.get(*([v.type for v in side] for side in sides))
-    )
 
 
 def relabel_shapes(module: Any, slots: Mapping[str, Sequence[Slot]]) -> None:

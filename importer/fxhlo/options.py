@@ -1,26 +1,78 @@
 """The options of one import."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+
+from fxhlo_maps import schemas
+from fxhlo_maps.calling import Rule
 from fxhlo_maps.schemas import Op
+from fxhlo_maps.targets import TARGETS, Target
+
+_CHOICES = {"weights": ("arguments", "constants"), "quantization": ("arithmetic", "types")}
+_NO_TARGET = Target()
 
 
 @dataclass(frozen=True)
 class Options:
-    weights: Literal["arguments", "constants"] = "arguments"
+    weights: Literal["arguments", "constants"] | None = None  # None leaves it to the target
     decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
     rules: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
     checks: bool = False
+    composites: Sequence[Any] = ()
+    custom_calls: Sequence[Op] = ()
+    quantization: Literal["arithmetic", "types"] | None = None
+    target: Target | str | None = None
     device: Any = None
 
     def __post_init__(self) -> None:
-        if self.weights not in ("arguments", "constants"):
-            raise ValueError(f'weights must be "arguments" or "constants", not {self.weights!r}')
-        for name in ("decompositions", "rules"):
-            for op, function in getattr(self, name).items():
-                if not (callable(op) and callable(function)):
-                    raise TypeError(
-                        f"{name} maps ops, such as torch.ops.aten.sin, to functions; got {op!r}: {function!r}"
-                    )
+        if not (isinstance(self.target, Target | None) or (isinstance(self.target, str) and self.target in TARGETS)):
+            raise ValueError(f"target must be a fxhlo.Target or one of {', '.join(TARGETS)}, not {self.target!r}")
+        for name, choices in _CHOICES.items():
+            choice = getattr(self.bundle, name) if getattr(self, name) is None else getattr(self, name)
+            if choice not in choices:
+                raise ValueError(f'{name} must be "{choices[0]}" or "{choices[1]}", not {choice!r}')
+            object.__setattr__(self, name, choice)
+        _check_tables(self)
+        _check_tables(self.bundle)
+
+    @property
+    def bundle(self) -> Target:
+        """The target, whether it was given by name, as itself or not at all."""
+        return TARGETS[self.target] if isinstance(self.target, str) else self.target or _NO_TARGET
+
+
+def rule(*, promote: str = "", widen: str = "") -> Callable[[Callable[..., Any]], Rule]:
+    """Decorate a function for `rules=`, to have some of its parameters converted first. It registers nothing.
+
+    `promote` names those that take the result's dtype, be they tensors or numbers. `widen` names those that then go
+    from float16 or bfloat16 to float32; the results are narrowed again.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Rule:
+        made = Rule(function, promote=promote.split(), widen=widen.split())
+        if unknown := {*made.promote, *made.widen} - made.names:
+            raise ValueError(f"{function.__name__} has no parameter {min(unknown)}")
+        return made
+
+    return decorate
+
+
+def _check_tables(given: Options | Target) -> None:
+    for name in ("decompositions", "rules"):
+        for op, function in getattr(given, name).items():
+            if not (callable(op) and callable(function)):
+                raise TypeError(f"{name} maps ops, such as torch.ops.aten.sin, to functions; got {op!r}: {function!r}")
+    for name, kinds in (("composites", "ops and module classes"), ("custom_calls", "ops")):
+        entries = getattr(given, name)
+        if not isinstance(entries, list | tuple | set | frozenset):
+            raise TypeError(f"{name} is a list of {kinds}; got {entries!r}")
+        for entry in entries:
+            if name == "composites" and isinstance(entry, type) and issubclass(entry, torch.nn.Module):
+                continue
+            if not all(map(schemas.has_schema, schemas.overloads(entry))):
+                raise TypeError(f"{name} lists {kinds}, such as torch.ops.aten.gelu; got {entry!r}")
+            if any(map(schemas.writes, schemas.overloads(entry))):
+                raise ValueError(f"{name}: {entry} writes to an argument; name the op that returns its result instead")

@@ -12,6 +12,7 @@ from jax.extend import backend
 from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from fxhlo.modules import without_quantized_types
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
@@ -51,7 +52,12 @@ class Device:
 
     def compile(self, module: bytes) -> Any:
         options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=_EXACT)
-        return self.device.client.compile_and_load(module, [self.device], options)
+        try:
+            return self.device.client.compile_and_load(without_quantized_types(module), [self.device], options)
+        except RuntimeError as error:
+            if "No FFI handler registered" not in str(error):
+                raise
+            raise Error(f"the module has a custom call that this device does not implement: {error}") from None
 
     def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
         return [shards[0] for shards in executable.execute_sharded(arguments).disassemble_into_single_device_arrays()]

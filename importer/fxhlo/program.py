@@ -39,13 +39,16 @@ class Program:
         """The tensors by state_dict name, with the state as the calls so far have left it."""
         return Weights(self._runtime.store, self._lowered.state_dict_names, self._runtime.lock)
 
-    def text(self, *, locations: bool = False) -> str:
-        """The module as MLIR text. With `locations`, each op names its module path, FX node and source line."""
+    def text(self, *, locations: bool = False, elide: bool = False) -> str:
+        """The module as MLIR text. With `locations`, each op names its module path, FX node and source line.
+
+        With `elide`, large constants are left out, which makes a text for reading only.
+        """
         with self._runtime.lock:
-            return modules.text(self._lowered.module, locations)
+            return modules.text(self._lowered.module, locations, elide)
 
     def bytecode(self, *, target_version: str | None = None) -> bytes:
-        """The module as a StableHLO portable artifact."""
+        """The module as a StableHLO portable artifact, of the newest version or for an older consumer."""
         with self._runtime.lock:
             return modules.portable(self._lowered.module, target_version)
 

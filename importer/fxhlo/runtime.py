@@ -11,6 +11,7 @@ import torch
 
 from fxhlo import data_checks, guards, modules
 from fxhlo.lower import Lowered
+from fxhlo.narrowing import fitted
 from fxhlo.pjrt import Device
 from fxhlo.signature import Slot
 from fxhlo.tying import overlap
@@ -67,6 +68,8 @@ class Runtime:
         }
         computed = {slot.name: (index, slot.number is not None) for index, slot in results if slot.role == "output"}
         self._outputs = [(name, *computed.get(name, (None, False))) for name in lowered.structure.output_names()]
+        wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
+        self._narrowed = [(position, wide[name]) for position, (name, *_) in enumerate(self._outputs) if wide.get(name)]
         self._is_dynamic = any(slot.role == "size" or slot.shape_label for slot in rest)
 
     @functools.cached_property
@@ -120,7 +123,8 @@ class Runtime:
         with self.lock:
             arrays = [*self.store.arrays(self.device)]
         arrays += [
-            put(inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name])) for slot in self._inputs
+            put(fitted(slot, inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name])))
+            for slot in self._inputs
         ]
         if not self._extra_sizes:
             return arrays, values, key
@@ -135,7 +139,8 @@ class Runtime:
     def _size_arrays(self, values: guards.Sizes) -> list[Any]:
         """A size that is not measured yet is not read either."""
         numbers = [sizes.substituted(slot.number, values) for slot in self._extra_sizes]
-        return [self.device.put(torch.tensor(number if isinstance(number, int) else 0)) for number in numbers]
+        tensors = [torch.tensor(number if isinstance(number, int) else 0) for number in numbers]
+        return list(map(self.device.put, map(fitted, self._extra_sizes, tensors)))
 
     def static_module(self, values: guards.Sizes, only_result: int | None = None) -> bytes:
         """The module that XLA compiles for these sizes."""
@@ -148,7 +153,7 @@ class Runtime:
     def refined(self, arguments: Sequence[Slot], only_result: int | None = None) -> Any:
         try:
             return modules.refined(self.source, arguments, only_result)
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, RuntimeError, modules.MLIRError) as error:
             given = ", ".join(map(str, arguments[len(self.store.names) :]))
             raise InputError(f"the program is not valid for {given}: {error}") from error
 
@@ -166,6 +171,8 @@ class Runtime:
             else get(results[index], where)
             for name, index, is_number in self._outputs
         ]
+        for position, dtype in self._narrowed:
+            outputs[position] = outputs[position].to(dtype)
         if results and len(fixed) == len(outputs):
             results[0].block_until_ready()  # the module may still be reading the caller's memory
         for name, index in self._written.items():

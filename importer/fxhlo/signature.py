@@ -28,6 +28,12 @@ class Slot:
     replaces: str | None = None
     # For a scalar that stands for a Python number or a size: its value, over the program's named sizes.
     number: Any = field(default=None, repr=False)
+    # The model's own 64-bit dtype, where the target has made `dtype` a narrower one.
+    narrowed_from: torch.dtype | None = None
+
+    @property
+    def model_dtype(self) -> torch.dtype:
+        return self.narrowed_from or self.dtype
 
     @property
     def shape(self) -> tuple[int | str, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxhlo import graphs, passes
+from fxhlo import composites, graphs, passes
 from fxhlo.decompose import Decomposition, Lowerings
 from fxhlo.problems import Problem
 from fxhlo.tracing import call_key
@@ -28,6 +28,7 @@ class Walker:
         self.problems: list[Problem] = []
         self._decomposed: dict[Any, Graph | None] = {}
         self._decomposing: list[Any] = []
+        self._composing: set[Op] = set()
 
     def walk(self, graph: Graph, inputs: Sequence[Any], *, users: bool = True) -> Any:
         """The outputs of a prepared graph. It is the user's own, or else a decomposition of the current node."""
@@ -49,6 +50,8 @@ class Walker:
     def _literal(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return hlo.constant(leaf, leaf.dtype)
+        if isinstance(leaf, Graph):  # the body of a composite
+            return lambda *inputs: self.walk(leaf, inputs)
         return functools.partial(self._body, leaf) if isinstance(leaf, GraphModule) else leaf
 
     def _body(self, module: GraphModule, *inputs: Any) -> list[Any]:
@@ -57,7 +60,7 @@ class Walker:
         if prepared.written:
             raise UnsupportedError("a branch or loop body writes to a tensor from outside it")
         site = current().site
-        outputs = graphs.leaves(self.walk(prepared.graph, inputs))
+        outputs = graphs.leaves(self.walk(passes.adapt(prepared.graph, self.lowerings), inputs))
         current().locate(site)
         return outputs
 
@@ -84,6 +87,12 @@ class Walker:
     def lower(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Any) -> Any:
         if schemas.writes(op):
             raise UnsupportedError(f"{schemas.op_name(op)} writes to an argument, and has no decomposition")
+        if op in self.lowerings.composite_ops and op not in self._composing and composites.gives_tensors(expected):
+            self._composing.add(op)
+            try:
+                return composites.around_op(op, args, kwargs, lambda *inner: self.lower(op, *inner, expected))
+            finally:
+                self._composing.remove(op)
         for candidate in self.lowerings.candidates(op):
             if isinstance(candidate, Rule):
                 result = candidate(op, args, kwargs, expected)

@@ -15,7 +15,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from fxhlo_maps.hlo.dtypes import TensorType
+from fxhlo_maps.hlo.dtypes import NARROWER, TensorType
 from fxhlo_maps.hlo.sizes import Condition, plain
 from fxhlo_maps.hlo.value import Value
 
@@ -85,6 +85,8 @@ class Builder:
         self.measured: dict[sympy.Symbol, Value] = {}  # sizes that depend on data, as the module computes them
         self.checks: dict[str, int] = {}  # the status that stands for each message
         self.skipped_checks = 0
+        self.functions: dict[str, str] = {}  # the name of each composite's decomposition, by its text
+        self.narrow = False  # whether 64-bit types will be made 32-bit ones in the end
         self.draws = 0
         self.fresh_symbols = 0
         self._types: dict[TensorType, Any] = {}
@@ -176,6 +178,12 @@ def current() -> Builder:
     return _current.get()
 
 
+def stored(dtype: Any) -> Any:
+    """The dtype that will hold values of this one on the target."""
+    builder = _current.get(None)
+    return NARROWER.get(dtype, dtype) if builder and builder.narrow else dtype
+
+
 def emit(name: str, operands: Sequence[Value], result: TensorType, **attributes: Any) -> Value:
     """Append `stablehlo.<name>`, unless an equal op is already in sight."""
     made = _current.get().scope.made
@@ -238,7 +246,10 @@ def _encodable(text: str) -> str:
 
 def new_context() -> Any:
     _register_passes()
-    return mlir.make_ir_context()
+    context = mlir.make_ir_context()
+    # JAX does not register the dialect of quantised types, but this pass brings it in.
+    run_passes(ir.Module.create(ir.Location.unknown(context)), "vhlo-legalize-to-stablehlo")
+    return context
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo.sizes import Shape
 
@@ -34,6 +35,13 @@ _FORMS: dict[torch.dtype, tuple[str, Any]] = {
 DTYPES = tuple(_FORMS)
 SIGNED_OF_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 UNSIGNED_OF_WIDTH = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+NARROWER = {
+    torch.int64: torch.int32,
+    torch.uint64: torch.uint32,
+    torch.float64: torch.float32,
+    torch.complex128: torch.complex64,
+}
 
 
 class TensorType(NamedTuple):
@@ -73,12 +81,12 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 def lowest(dtype: torch.dtype) -> bool | int | float:
     """The identity of maximum."""
-    return -math.inf if dtype.is_floating_point else dtype != torch.bool and torch.iinfo(dtype).min
+    return -math.inf if dtype.is_floating_point else dtype != torch.bool and torch.iinfo(hlo.stored(dtype)).min
 
 
 def highest(dtype: torch.dtype) -> bool | int | float:
     """The identity of minimum."""
-    return math.inf if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max
+    return math.inf if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(hlo.stored(dtype)).max
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

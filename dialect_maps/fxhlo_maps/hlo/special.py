@@ -56,6 +56,8 @@ def _expansion(name: str, arity: int, dtype: torch.dtype) -> list[_Step]:
 def _expanded(name: str) -> Callable[..., Value]:
     def apply(*operands: Operand) -> Value:
         values = hlo.same_dtype(*operands)
+        if (dtype := values[0].dtype) != hlo.stored(dtype):
+            return apply(*(value.to(hlo.stored(dtype)) for value in values)).to(dtype)
         for step in _expansion(name, len(values), values[0].dtype):
             inputs = hlo.broadcast_together(*(values[position] for position in step.operands))
             shape = inputs[0].shape if inputs else ()

@@ -5,8 +5,11 @@ from typing import NamedTuple
 from torch.fx import Graph
 
 from fxhlo.decompose import Lowerings
+from fxhlo.passes.adapt import adapt
 from fxhlo.passes.functionalize import Functionalizer
 from fxhlo.passes.inline import Inliner
+
+__all__ = ["Prepared", "adapt", "prepare"]
 
 
 class Prepared(NamedTuple):

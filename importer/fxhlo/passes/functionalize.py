@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo.graphs import Rewriter, attribute, map_leaves, placeholders, result_type, site_of
+from fxhlo.graphs import REREAD, Rewriter, attribute, map_leaves, placeholders, result_type, site_of
 from fxhlo.passes.aliasing import Aliases, changes_view, producer, written_tensors
 from fxhlo.torch_internals import expression
 from fxhlo.tracing import Tracer, argument_types
@@ -198,6 +198,7 @@ class Functionalizer(Rewriter):
             args, kwargs = map_leaves(lambda leaf: base if leaf is tensor.viewed else leaf, (call.args, call.kwargs))
             value = self.call(call.target, args, kwargs, call)
             tensor.value = value if index is None else self.item(value, index)
+            value.meta[REREAD] = tensor.value.meta[REREAD] = True
             tensor.writes = tensor.root.writes
         return tensor.value
 

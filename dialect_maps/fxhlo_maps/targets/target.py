@@ -1,0 +1,25 @@
+"""`Target`: what one kind of hardware wants of an import."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch.fx import Graph
+
+from fxhlo_maps.schemas import Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A bundle of import options, with graph passes. An option that is given beside it wins."""
+
+    rules: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
+    decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
+    composites: Sequence[Any] = ()
+    custom_calls: Sequence[Op] = ()
+    weights: Literal["arguments", "constants"] = "arguments"
+    quantization: Literal["arithmetic", "types"] = "arithmetic"
+    # Each edits the graph that it is given, or returns another.
+    passes: Sequence[Callable[[Graph], Graph | None]] = ()
+    # Whether every 64-bit type becomes its 32-bit kin.
+    narrow: bool = False
