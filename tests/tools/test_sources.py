@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 import torch
+import torch.utils.serialization
 from torch.export import Dim
 
 
@@ -31,6 +32,7 @@ def test_a_file_runs_like_a_script(fxhlo_command, tmp_path):
         """\ufefffrom __future__ import annotations
 import argparse, dataclasses, random
 import torch
+import torch.utils.serialization
 import sibling_of_random
 
 argparse.ArgumentParser().parse_args()
@@ -133,6 +135,19 @@ def test_a_pt2_file_without_example_inputs_dumps_but_cannot_be_checked(fxhlo_com
     fxhlo_command("check", "bare.pt2").assert_one_line(2, "no example inputs")
 
 
+def test_a_pt2_file_saved_without_checksums_loads(fxhlo_command, tmp_path):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.export.save(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),)), tmp_path / "quick.pt2")
+    assert fxhlo_command("dump", "quick.pt2").status == 0
+
+
+def test_a_pt2_file_with_an_undefined_op_names_it(fxhlo_command, tmp_path, pt2):
+    archive = zipfile.ZipFile(io.BytesIO(pt2))
+    members = {name: archive.read(name).replace(b"ops.aten.sum", b"ops.mine.sum") for name in archive.namelist()}
+    write_zip(tmp_path / "custom.pt2", members)
+    fxhlo_command("dump", "custom.pt2").assert_one_line(1, "torch.ops.mine.sum", "file.py:function")
+
+
 def write_zip(path, members):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():
@@ -153,6 +168,7 @@ BAD_FILES = {
     "was not written by torch.export.save": lambda path, good: path.write_text("version https://git-lfs\n"),
     "was written by torch.save": lambda path, good: torch.save({"weight": torch.ones(2)}, path),
     "is a zip file, but not": lambda path, good: write_zip(path, {"notes.txt": "hello"}),
+    "does not match its checksum": lambda path, good: path.write_bytes(good.replace(b"aten.sum", b"aten.sin")),
     "cannot load it": lambda path, good: cut_member(path, good, "model.json"),
 }
 

@@ -57,6 +57,8 @@ def _pretrained(name: str, dtype: str | None, terminal: Terminal) -> Any:
         module, loading = architecture.from_pretrained(
             source, config=config, dtype=dtype or "auto", output_loading_info=True
         )
+    except ImportError as error:  # its text ends with the install command
+        raise CommandError(f"hf:{name}: {' '.join(str(error).split())}") from error
     except Exception as error:
         raise UsageError(f"hf:{name}: cannot load it: {first_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):

@@ -1,6 +1,8 @@
 """A `.pt2` file, as `torch.export.save` writes it."""
 
+import re
 import zipfile
+import zlib
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -8,20 +10,29 @@ import torch
 from torch.export import ExportedProgram
 
 from fxhlo import capture, graphs
+from fxhlo.torch_internals import load_exported
 from fxhlo_maps.hlo.sizes import as_linear
-from fxhlo_tools.errors import UsageError, first_line
+from fxhlo_tools.errors import CommandError, UsageError, first_line
 from fxhlo_tools.flags import Place
 from fxhlo_tools.model import Axis, Model, default_name
 from fxhlo_tools.sources import FORMS
 
 
 def load(path: Path) -> Model:
-    _check_archive(path)
+    is_current = _check_archive(path)
     try:
         with path.open("rb") as file:  # given a name, torch insists on the suffix
-            program = torch.export.load(file)
+            program = load_exported(file) if is_current else torch.export.load(file)
     except Exception as error:
-        raise UsageError(f"{path}: torch {torch.__version__} cannot load it: {first_line(error)}") from error
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if op := re.search(r"failed to resolve (\S+) to an operator", str(cause)):
+            raise CommandError(
+                f"{path} uses {op[1]}, which is not defined here; "
+                "import the op and return torch.export.load(...) from a file.py:function"
+            ) from error
+        raise UsageError(f"{path}: torch {torch.__version__} cannot load it: {first_line(cause)}") from error
     return from_program(program)
 
 
@@ -46,13 +57,25 @@ def from_program(program: ExportedProgram) -> Model:
     return replace(model, axes=axes, dynamic=frozenset(axis.name for axis in axes.values()))
 
 
-def _check_archive(path: Path) -> None:
-    """Name what is wrong with the file. torch's loader gives one message for every cause."""
+def _check_members(path: Path, archive: zipfile.ZipFile) -> None:
+    """torch reads damaged weights without a word. A checksum of 0 means that the writer computed none."""
+    if any(member.CRC for member in archive.infolist()):
+        try:
+            damaged = archive.testzip()
+        except (zlib.error, EOFError) as error:
+            raise UsageError(f"{path} is damaged: {first_line(error)}") from None
+        if damaged:
+            raise UsageError(f"{path} is damaged: {damaged!r} does not match its checksum")
+
+
+def _check_archive(path: Path) -> bool:
+    """Name what is wrong with the file, or else say whether it has the layout of torch 2.8 and later."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = {PurePosixPath(name).name for name in archive.namelist()}
             if names & {"archive_format", "serialized_exported_program.json"}:
-                return
+                _check_members(path, archive)
+                return "archive_format" in names
     except zipfile.BadZipFile:
         with path.open("rb") as file:
             if file.read(2) == b"PK":
