@@ -27,6 +27,7 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --package tools.bench
 
 format: $(VENV)/.installed-lint
 	$(BIN)/ruff check --fix-only .

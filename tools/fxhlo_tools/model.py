@@ -95,8 +95,9 @@ class Model:
         """Spell out `dynamic` for `fxhlo.export`."""
         model = self
         # torch.export pins an axis whose example size is 0 or 1.
-        if small := {name: 2 for name, size in self.dynamic_sizes().items() if size < 2}:
-            model = replace(self.with_sizes({**small}), more_inputs=((self.args, self.kwargs),))
+        small: Sizes = {name: 2 for name, size in self.dynamic_sizes().items() if size < 2}
+        if small:
+            model = replace(self.with_sizes(small), more_inputs=((self.args, self.kwargs),))
         # The collection goes by identity, and one tensor may stand for two inputs.
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (model.args, model.kwargs))
         model, shapes = replace(model, args=args, kwargs=kwargs), torch.export.ShapesCollection()
