@@ -134,11 +134,20 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
 
 
+# This type has no infinity. StableHLO overflows to NaN, as torch once did.
+_FLOAT8_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
 def convert(x: Value, dtype: torch.dtype) -> Value:
     if x.dtype == dtype:
         return x
     if x.dtype.is_complex and not dtype.is_complex:
         return x != 0 if dtype == torch.bool else convert(real(x), dtype)
+    if x.dtype == torch.bool and dtype.is_floating_point:
+        # XLA turns a product with a converted bool into a select, and so 0 * NaN into 0.
+        return select(x, hlo.as_value(1, dtype), 0)
+    if dtype == torch.float8_e4m3fn and _FLOAT8_SATURATES:
+        x = clamp(convert(x, torch.float32), torch.finfo(dtype).min, torch.finfo(dtype).max)
     if x.dtype.is_floating_point and is_integer(dtype) and dtype.itemsize < 4:
         x = convert(x, torch.int32)  # eager wraps around where XLA would saturate
     elif dtype.is_complex and not x.dtype.is_complex:
