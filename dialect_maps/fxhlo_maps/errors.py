@@ -8,6 +8,8 @@ class Error(Exception):
 class UnsupportedError(Error):
     """The program holds something that cannot be lowered exactly. Raised at import."""
 
+    ops: tuple[str, ...] = ()  # the names of the ops at fault, where ops are
+
 
 class InputError(Error):
     """The arguments of a call are not ones that the program was imported for."""

@@ -110,6 +110,16 @@ def overloads(op: Op) -> list[Op]:
     return [overload for overload in every if not writes(overload)] or every
 
 
+def all_overloads(*namespaces: str) -> list[Op]:
+    """Every overload that the dispatcher has in these namespaces."""
+    found = []
+    for namespace, name in (full.split("::") for full in torch._C._dispatch_get_all_op_names()):
+        if namespace in namespaces:
+            packet, _, overload = name.partition(".")
+            found.append(getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default"))
+    return found
+
+
 @functools.cache
 def functional_form(op: Op) -> Op | None:
     """The overload that returns what an in-place or `out=` overload writes."""

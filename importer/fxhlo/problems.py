@@ -38,7 +38,9 @@ def summary(problems: Sequence[Problem]) -> UnsupportedError:
         lines += places[:_PLACES_SHOWN]
         if len(places) > _PLACES_SHOWN:
             lines.append(f"  and {_counted(len(places) - _PLACES_SHOWN, 'more place')}")
-    return UnsupportedError("\n".join([*lines, "", _ADVICE]))
+    error = UnsupportedError("\n".join([*lines, "", _ADVICE]))
+    error.ops = tuple(by_op)
+    return error
 
 
 def _place(site: Site) -> str:

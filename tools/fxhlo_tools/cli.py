@@ -12,6 +12,7 @@ from fxhlo_tools.terminal import Terminal
 COMMANDS = [
     "dump",
     "check",
+    "ops",
 ]
 
 EXAMPLES = """\
