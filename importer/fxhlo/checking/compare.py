@@ -65,22 +65,24 @@ def compare(actual: Any, expected: Any) -> Difference:
     return Difference(math.inf, math.inf, mismatch=f"got {actual!r}, expected {expected!r}")
 
 
-def distance(actual: torch.Tensor, expected: torch.Tensor) -> Difference:
+def distance(actual: torch.Tensor, expected: torch.Tensor, finite_only: bool = False) -> Difference:
     """For tensors of one shape, of which one may have been computed in a wider dtype."""
     shape = expected.shape
     actual, expected = (tensor.detach().cpu().reshape(-1) for tensor in (actual, expected))
     if not len(expected) or (actual.dtype == expected.dtype and torch.equal(actual, expected)):
         return Difference()
     inexact = is_inexact(expected.dtype)
-    typical, floor = (_typical(expected), max(_floor(actual.dtype), _floor(expected.dtype))) if inexact else (0, 0)
+    scale, floor = (typical(expected), max(_floor(actual.dtype), _floor(expected.dtype))) if inexact else (0, 0)
     error, largest, worst, unequal, not_finite = 0.0, 0.0, 0, 0, 0
     for start in range(0, len(expected), _CHUNK):
         ours, theirs = (tensor[start : start + _CHUNK].to(wide_dtype(tensor.dtype)) for tensor in (actual, expected))
         same = (ours == theirs) | (ours.isnan() & theirs.isnan())
         if inexact:
+            finite = ours.isfinite() & theirs.isfinite()
+            same = same | ~finite if finite_only else same
             gaps = (ours - theirs).abs().masked_fill(same, 0)
-            errors = ((gaps - floor) / (theirs.abs() + (typical or floor))).masked_fill(gaps <= floor, 0)
-            wild = ~same & ~(ours.isfinite() & theirs.isfinite())
+            errors = ((gaps - floor) / (theirs.abs() + (scale or floor))).masked_fill(gaps <= floor, 0)
+            wild = ~same & ~finite
             gaps, errors = gaps.masked_fill(wild, math.inf), errors.clamp(max=1e300).masked_fill(wild, math.inf)
             not_finite += int(wild.sum())
         else:
@@ -97,7 +99,7 @@ def distance(actual: torch.Tensor, expected: torch.Tensor) -> Difference:
     return Difference(error, largest, index, actual[worst].item(), expected[worst].item(), mismatch)
 
 
-def _typical(flat: torch.Tensor) -> float:
+def typical(flat: torch.Tensor) -> float:
     for step in (len(flat) // _SAMPLE | 1, 1):  # the sample of a sparse tensor may hold only zeros
         magnitudes = flat[::step].to(wide_dtype(flat.dtype)).abs()
         ordinary = magnitudes[(magnitudes > 0) & (magnitudes < min(_MASK, torch.finfo(flat.dtype).max / 2))]

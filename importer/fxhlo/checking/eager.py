@@ -47,3 +47,15 @@ def restoring_values(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
             if not torch.equal(tensor, saved[name]):  # an expanded buffer cannot be written to
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(saved[name])
+
+
+@contextlib.contextmanager
+def as_exported() -> Iterator[None]:
+    """Without gradients, and yet without the transformer's fast path, which gives other values at padded positions."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -1,0 +1,83 @@
+"""The data behind the HTML report. The page draws only what is in view, so that large graphs stay quick."""
+
+import linecache
+import math
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from jax.extend.mlir import ir
+
+from fxhlo import modules
+
+if TYPE_CHECKING:
+    from fxhlo.checking.report import Report
+
+_CONTEXT_LINES = 12
+_LONGEST_LISTING = 60  # lines of StableHLO for one node
+
+
+def contents(report: "Report") -> dict[str, Any]:
+    listings = _stablehlo_by_node(report._module) if report._module is not None else {}
+    fault = report.first_divergence
+    culprit = fault and (fault.inside or (fault.node,))[0]
+    sources: dict[str, dict[int, str]] = defaultdict(dict)
+    nodes = []
+    for node in report.nodes:
+        # A branch or a loop that holds the culprit shows the culprit's line.
+        place = fault if fault and node.node == culprit else node
+        if place.line not in sources[place.file] or place.line + _CONTEXT_LINES not in sources[place.file]:
+            sources[place.file] |= _source_around(place.file, place.line, place.code)
+        listing = listings.get(node.node, [])
+        if len(listing) > _LONGEST_LISTING:
+            listing = [*listing[:_LONGEST_LISTING], f"// and {len(listing) - _LONGEST_LISTING} more lines"]
+        nodes.append(
+            {
+                "name": node.node,
+                "module": node.module,
+                "file": place.file,
+                "line": place.line,
+                "fx": node.fx,
+                "stablehlo": "\n".join(listing),
+                "own": _finite(node.own_error),
+                "total": _finite(node.total_error),
+                "fault": node.at_fault,
+                "detail": f"{node.facts()['shapes']} · own error {node.own_error:.1e} · total {node.total_error:.1e}"
+                + (" · values not compared" if node.allowed is None else ""),
+            }
+        )
+    position = next((index for index, node in enumerate(nodes) if node["name"] == culprit), None)
+    return {"data": {"nodes": nodes, "sources": sources, "culprit": position}}
+
+
+def _finite(error: float) -> float | None:
+    return float(f"{error:.3g}") if math.isfinite(error) else None
+
+
+def _source_around(file: str, line: int, code: str) -> dict[int, str]:
+    """Only the line that was traced, if the file has since changed or gone."""
+    lines = linecache.getlines(file)
+    if not code or code not in "".join(lines[line - 1 : line]):
+        return {line: code}
+    numbers = range(max(line - _CONTEXT_LINES, 1), min(line + _CONTEXT_LINES, len(lines)) + 1)
+    return {number: lines[number - 1].rstrip() for number in numbers}
+
+
+def _stablehlo_by_node(module: Any) -> dict[str, list[str]]:
+    """The lines of the module's text that each node gave."""
+    main = modules.main_of(module)
+    listings: dict[str, list[str]] = defaultdict(list)
+    state = ir.AsmState(main)
+    for operation in main.regions[0].blocks[0].operations:
+        location, name = operation.location, None
+        while isinstance(location, ir.NameLoc):  # the module path, then the node
+            location, name = location.child_loc, location.name_str
+        if name:
+            text = _Text()
+            operation.print(state, text)
+            listings[name] += re.sub(r'(dense<"0x\w{16})\w+', r"\1...", "".join(text)).splitlines()
+    return listings
+
+
+class _Text(list[str]):
+    write = list.append
