@@ -1,6 +1,7 @@
 """What the ops on signals, images and volumes share. Their spatial axes are always the last ones."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +12,19 @@ from fxhlo_maps.hlo import Size, Value, sizes
 from fxhlo_maps.registry import Function, rule
 
 
+def rule_with(leading: Any, function: Callable[..., Any], name: str, widen: str = "") -> None:
+    """Register a rule that serves several ops, with `leading` as its first argument for this one."""
+    bound: Any = functools.partial(function, leading)
+    bound.__name__, bound.__module__ = function.__name__, function.__module__
+    rule(getattr(torch.ops.aten, name), widen=widen)(bound)
+
+
 def spatial_rule(*patterns: str, ranks: Sequence[int] = (1, 2, 3), widen: str = "") -> Callable[[Function], Function]:
     """Register one rule for ops such as "avg_pool{}d". Its first parameter gets the number of spatial axes."""
 
     def decorate(function: Function) -> Function:
-        for rank in ranks:
-            for_rank: Any = functools.partial(function, rank)
-            for_rank.__name__, for_rank.__module__ = function.__name__, function.__module__
-            names = [pattern.format(rank).split(".") for pattern in patterns]
-            rule(*(functools.reduce(getattr, name, torch.ops.aten) for name in names), widen=widen)(for_rank)
+        for pattern, rank in itertools.product(patterns, ranks):
+            rule_with(rank, function, pattern.format(rank), widen)
         return function
 
     return decorate
