@@ -151,12 +151,13 @@ class Builder:
     ) -> Any:
         """Close `@main`, given all its arguments and results in their final order, each with its attributes."""
         block = self.top.block
+        # First, because a result may be one of the arguments that are replaced below.
+        ir.Operation.create("func.return", operands=[value.handle for value, _ in results], ip=self.top.end)
         if [value.handle for value, _ in arguments] != list(block.arguments):
             for value, _ in arguments:
                 value.handle.replace_all_uses_with(self.argument(value.type).handle)
             for _ in range(len(block.arguments) - len(arguments)):
                 block.erase_argument(0)
-        ir.Operation.create("func.return", operands=[value.handle for value, _ in results], ip=self.top.end)
         kinds = [[self.type(value.type) for value, _ in side] for side in (arguments, results)]
         self.main.attributes["sym_name"] = string_attribute("main")
         self.main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*kinds))
