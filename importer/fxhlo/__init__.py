@@ -1,8 +1,8 @@
 """Import PyTorch programs to pure StableHLO, run them on XLA, and check the numbers."""
 
-from fxhlo import hlo
+from fxhlo import backends, hlo, testing
 from fxhlo.api import export, import_graph, import_program
-from fxhlo.checking import check
+from fxhlo.checking import Report, check
 from fxhlo.marks import StableHLOCompositeBuilder
 from fxhlo.options import rule
 from fxhlo.program import Program
@@ -14,13 +14,16 @@ __all__ = [
     "Error",
     "InputError",
     "Program",
+    "Report",
     "StableHLOCompositeBuilder",
     "Target",
     "UnsupportedError",
+    "backends",
     "check",
     "export",
     "hlo",
     "import_graph",
     "import_program",
     "rule",
+    "testing",
 ]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo import guards, modules
+from fxhlo import guards, modules, rendering
 from fxhlo.lower import Lowered
 from fxhlo.runtime import Runtime
-from fxhlo.signature import Signature, size_symbol
+from fxhlo.signature import WEIGHT_ROLES, Signature, size_symbol
 from fxhlo.weights import Weights
 from fxhlo_maps.errors import InputError
-from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo import TensorType, sizes
 from fxhlo_maps.hlo.builder import Guard
 
 
@@ -28,6 +28,28 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on XLA. Takes and returns torch tensors, in the model's own structure."""
         return self._runtime.call(args, kwargs)
+
+    def __repr__(self) -> str:
+        signature = self.signature
+        inputs, outputs = (
+            ", ".join(f"{slot.name}: {TensorType(slot.sizes, slot.dtype)}" for slot in slots if slot.role == role)
+            for slots, role in ((signature.arguments, "input"), (signature.results, "output"))
+        )
+        return f"<fxhlo.Program ({inputs}) -> ({outputs}), {self._totals()}>"
+
+    def _repr_html_(self) -> str:
+        arguments = self.signature.arguments
+        sections = {
+            "inputs": [slot for slot in arguments if slot.role not in WEIGHT_ROLES],
+            "results": self.signature.results,
+            "weights": [slot for slot in arguments if slot.role in WEIGHT_ROLES],
+            "kinds of op": [f"{name}: {count}" for name, count in self.op_counts().most_common()],
+        }
+        return rendering.render("program.html", summary=self._totals(), sections=sections)
+
+    def _totals(self) -> str:
+        elements = sum(tensor.numel() for tensor in self._lowered.weights.values())
+        return f"ops: {self.op_counts().total():,}, weight elements: {elements:,}"
 
     @property
     def signature(self) -> Signature:

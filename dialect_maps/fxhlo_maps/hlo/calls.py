@@ -48,7 +48,7 @@ def composite(
     function = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(builder.module.body))
     block = function.regions[0].blocks.append(*(builder.type(operand.type) for operand in operands))
     arguments = [Value(handle, *operand.type) for handle, operand in zip(block.arguments, operands)]
-    site, outer = builder.site, builder.scope
+    site, outer, skipped = builder.site, builder.scope, builder.skipped_checks
     with builder.inside(Scope(block, ChainMap(), outer.symbols.new_child(), outer.iterations)):
         _read_sizes_from(arguments, outer)
         builder.scope.status = unchecked = None if outer.status is None else hlo.as_value(0, outer.status.dtype)
@@ -57,6 +57,10 @@ def composite(
         if has_checks := builder.scope.status is not unchecked:
             results.append(builder.scope.status)
         ir.Operation.create("func.return", operands=[result.handle for result in results], ip=builder.scope.end)
+    if outer.status is not None and builder.skipped_checks > skipped:
+        # A status among its results would change what the composite means. So its checks are made beside it.
+        builder.locate(site)
+        body(*operands[: len(operands) - len(dynamic)])
     builder.locate(site)
     if not all(hlo.is_defined(size) for result in results for size in result.shape):
         raise UnsupportedError(f"a result of the composite {name} has a shape that depends on data")

@@ -1,20 +1,25 @@
 """`fxhlo check`"""
 
 import argparse
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
 
 from fxhlo_tools import flags, options, sources
-from fxhlo_tools.errors import FAILURE, SUCCESS, UsageError
-from fxhlo_tools.terminal import GREEN, RED, Terminal
+from fxhlo_tools.errors import FAILURE, SUCCESS, CommandError, UsageError
+from fxhlo_tools.terminal import GREEN, RED, Terminal, check_writable, write_file
 
-SUMMARY = "run a model on XLA and compare it with eager PyTorch"
+SUMMARY = "run a model on XLA, compare it with eager PyTorch, and find the node at fault"
 EXAMPLES = """\
 examples:
   fxhlo check model.pt2
   fxhlo check hf:microsoft/resnet-50
+  fxhlo check net.py:build --backend iree --html report.html --reproducer bug
   fxhlo check net.py:build --dynamic x:0=batch --at batch=1 --at batch=7
   fxhlo check hf:openai-community/gpt2 --dynamic batch,length --at batch=3,length=40"""
 
-VERDICTS = {r"\b(?:PASS|PASSED|OK|ok)\b": GREEN, r"\b(?:FAIL|FAILED)\b": RED}
+VERDICTS = {r"^PASS\b|^  ok\b": GREEN, r"^ *FAIL\b|^First node at fault.*": RED}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +33,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also run the one module at these sizes of its dynamic axes, such as batch=3,length=40; repeatable",
     )
+    parser.add_argument(
+        "--backend",
+        metavar="NAME",
+        help="what runs the module: a PJRT platform, a plugin's .so file, interpreter, iree, or file.py:function",
+    )
+    parser.add_argument("--every-node", action="store_true", help="examine each node even if the outputs agree")
+    group = parser.add_argument_group("findings")
+    group.add_argument("--html", metavar="FILE", type=Path, help="write a page to explore; implies --every-node")
+    group.add_argument("--json", action="store_true", help="print JSON instead of text")
+    group.add_argument(
+        "--reproducer", metavar="DIR", type=Path, help="where the faulty op is written (default: a temporary folder)"
+    )
 
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
+    if call.backend and call.device:
+        raise UsageError("give either --backend or --device, not both")
+    if call.html:
+        check_writable(call.html, call.model)
+    if call.reproducer and call.reproducer.exists() and not call.reproducer.is_dir():
+        raise UsageError(f"cannot write the reproducer to {call.reproducer}: it is not a folder")
+    backend = _backend(call.backend)
     model = sources.load(call, terminal)
     if not model.has_example:
         raise UsageError(f"{call.model} holds no example inputs to run; set its example_inputs and save it again")
@@ -44,10 +68,37 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
             model.kwargs,
             dynamic_shapes=model.dynamic_shapes,
             more_inputs=more_inputs,
+            backend=backend,
+            every_node=call.every_node or call.html is not None,
             **options.from_call(call),
         )
-    terminal.print(str(report), VERDICTS)
+    if call.json:
+        terminal.print(report.to_json())
+    else:
+        terminal.print(str(report), VERDICTS)
+    if call.html:
+        write_file(call.html, report.to_html())
+    if report.first_divergence:
+        folder = call.reproducer or Path(tempfile.mkdtemp(prefix="fxhlo-reproducer-"))
+        try:
+            report.write_reproducer(folder)
+        except OSError as error:
+            raise CommandError(f"cannot write the reproducer to {folder}: {error.strerror}") from error
+        terminal.note(f"To run that op alone: python {shlex.quote(str(folder / 'reproduce.py'))}")
     if model.dynamic and not more_inputs:
         example = ",".join(f"{name}={size + 1}" for name, size in model.dynamic_sizes().items())
         terminal.note(f"Only the example's sizes were run. To try others, add for instance: --at {example}")
     return SUCCESS if report.ok else FAILURE
+
+
+def _backend(name: str | None) -> Any:
+    file, _, function = (name or "").rpartition(":")
+    if not file.endswith(".py"):
+        return name
+    if not Path(file).is_file():
+        raise UsageError(f"--backend: there is no file {file}")
+    from fxhlo_tools.sources import python_file
+
+    if not callable(backend := python_file.find(Path(file), function)):
+        raise UsageError(f"--backend: {name} must be a function from a module's bytes and arrays to arrays")
+    return backend
