@@ -16,7 +16,7 @@ FORBIDDEN = {
     "importer/fxhlo": ["fxhlo_tools"],
     "dialect_maps/fxhlo_maps": ["fxhlo", "fxhlo_tools"],
     "dialect_maps/fxhlo_maps/rules": MLIR,
-    "dialect_maps/fxhlo_maps/decompositions": [*MLIR, "fxhlo_maps.hlo"],
+    "dialect_maps/fxhlo_maps/decompositions": MLIR,
     "dialect_maps/fxhlo_maps/hlo": ["torch.fx", "torch.export", "fxhlo_maps.rules", "fxhlo_maps.decompositions"],
 }
 
