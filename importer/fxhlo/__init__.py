@@ -6,6 +6,7 @@ from fxhlo.checking import Report, check
 from fxhlo.marks import StableHLOCompositeBuilder
 from fxhlo.options import rule
 from fxhlo.program import Program
+from fxhlo.training import export_gradients, export_training_step
 from fxhlo_maps.errors import ArchiveError, Error, InputError, UnsupportedError
 from fxhlo_maps.targets import Target
 
@@ -21,6 +22,8 @@ __all__ = [
     "backends",
     "check",
     "export",
+    "export_gradients",
+    "export_training_step",
     "hlo",
     "import_graph",
     "import_program",

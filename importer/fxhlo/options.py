@@ -43,6 +43,12 @@ class Options:
         """The target, whether it was given by name, as itself or not at all."""
         return TARGETS[self.target] if isinstance(self.target, str) else self.target or _NO_TARGET
 
+    def named_ops(self) -> set[Op]:
+        """Every overload that an option or the target says something about."""
+        tables = ("decompositions", "rules", "composites", "custom_calls")
+        entries = [entry for given in (self, self.bundle) for table in tables for entry in getattr(given, table)]
+        return {op for entry in entries if not isinstance(entry, type) for op in schemas.overloads(entry)}
+
 
 def rule(*, promote: str = "", widen: str = "") -> Callable[[Callable[..., Any]], Rule]:
     """Decorate a function for `rules=`, to have some of its parameters converted first. It registers nothing.

@@ -17,7 +17,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
 # XLA would otherwise skip the rounding in float32 -> bfloat16 -> float32, which eager performs.
-_EXACT = {"xla_allow_excess_precision": False}
+EXACT = {"xla_allow_excess_precision": False}
 
 
 def find_device(choice: Any) -> Any:
@@ -51,13 +51,16 @@ class Device:
         self.is_host = self.device.platform == "cpu"
 
     def compile(self, module: bytes) -> Any:
-        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=_EXACT)
+        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=EXACT)
         try:
             return self.device.client.compile_and_load(without_quantized_types(module), [self.device], options)
         except RuntimeError as error:
             if "No FFI handler registered" not in str(error):
                 raise
             raise Error(f"the module has a custom call that this device does not implement: {error}") from None
+
+    def text(self, executable: Any) -> str:
+        return executable.hlo_modules()[0].to_string()
 
     def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
         return [shards[0] for shards in executable.execute_sharded(arguments).disassemble_into_single_device_arrays()]
@@ -77,6 +80,10 @@ class Device:
         """The tensor in memory that the device owns, which is all that XLA will update in place."""
         with jax.enable_x64(True):
             return jax.device_put(self.put(tensor), self.device, may_alias=False)
+
+    def put_weight(self, name: str, tensor: torch.Tensor, *, is_state: bool) -> Any:
+        """A mesh of devices places it by its name."""
+        return self.put_copy(tensor) if is_state else self.put(tensor)
 
     def get(self, array: Any, where: torch.device) -> torch.Tensor:
         """Waits for the array, and takes over its memory if it is already where it is wanted."""

@@ -1,7 +1,7 @@
 """`Program`: an imported model, as users hold it."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from fxhlo import guards, modules, rendering
+from fxhlo.integrations.jax_function import to_jax
+from fxhlo.integrations.sharding import Mesh
 from fxhlo.lower import Lowered
 from fxhlo.runtime import Runtime
 from fxhlo.signature import WEIGHT_ROLES, Signature, size_symbol
@@ -85,6 +87,27 @@ class Program:
             arrays, _, _ = self._runtime.device_arguments(*self._runtime.bind(args, kwargs))
             return [np.array(array) for array in arrays]
 
+    def compiled_text(self, /, *args: Any, **kwargs: Any) -> str:
+        """The HLO that XLA runs for this call, optimised and partitioned. The state does not advance."""
+        return self._runtime.compiled_text(args, kwargs)
+
+    def to_jax(self) -> tuple[dict[str, Any], Callable[..., Any]]:
+        """A copy of the current weights as JAX arrays, and a pure function `fn(weights, *args, **kwargs)`.
+
+        For a program with state, `fn` gives `(outputs, new weights)`.
+        """
+        return to_jax(self._runtime)
+
+    def shard(self, mesh: Any, specs: Mapping[Any, Any]) -> "Program":
+        """A program that runs on a `jax.sharding.Mesh`. It starts from a copy of this one's current state.
+
+        `specs` maps patterns for the names of weights and inputs, such as "*.q_proj.weight", to `PartitionSpec`s.
+        """
+        with self._runtime.lock:
+            weights = {name: self._runtime.store.current(name) for name in self._runtime.store.initial}
+        lowered = replace(self._lowered, module=modules.parse(self._runtime.source), weights=weights)
+        return self._like(lowered, Mesh(mesh, specs, lowered))
+
     def reset(self, *, seed: int | None = None) -> None:
         """Put the state back as it was at import. A `seed` also starts another stream of random numbers."""
         with self._runtime.lock:
@@ -116,4 +139,8 @@ class Program:
         with self._runtime.lock:
             weights = {name: self._runtime.store.current(name) for name in self._runtime.store.initial}
         lowered = replace(self._lowered, module=module, signature=signature, weights=weights)
-        return Program(lowered, self._runtime.device_choice)
+        return self._like(lowered, self._runtime.device_choice)
+
+    def _like(self, lowered: Lowered, device: Any) -> "Program":
+        """A program of the same kind. A training step stays tied to its optimiser."""
+        return Program(lowered, device)

@@ -157,6 +157,11 @@ class Runtime:
             given = ", ".join(map(str, arguments[len(self.store.names) :]))
             raise InputError(f"the program is not valid for {given}: {error}") from error
 
+    def compiled_text(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        with self.lock:
+            _, values, key = self.device_arguments(*self.bind(args, kwargs))
+        return self.device.text(self.executables.get(key, lambda: self._compile(values)))
+
     def _compile(self, values: guards.Sizes, only_result: int | None = None) -> Any:
         return self.device.compile(self.static_module(values, only_result))
 

@@ -58,12 +58,13 @@ def leaf_names(name: str, tree: pytree.TreeSpec) -> Iterator[str]:
     if tree.is_leaf():
         yield name
         return
-    keys = getattr(tree.context, "_fields", tree.context)
-    if (
-        isinstance(keys, list) and keys and isinstance(keys[0], list)
-    ):  # a dataclass: its fields, and those that are None
-        keys = keys[0]
-    if not isinstance(keys, list | tuple) or len(keys) != tree.num_children:
-        keys = range(tree.num_children)
-    for key, child in zip(keys, tree.children()):
+    for key, child in zip(child_keys(tree), tree.children()):
         yield from leaf_names(f"{name}.{key}", child)
+
+
+def child_keys(tree: pytree.TreeSpec) -> Sequence[Any]:
+    """A container's keys or fields, or else a range."""
+    keys = getattr(tree.context, "_fields", tree.context)
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):
+        keys = keys[0]  # a dataclass: its fields, and those that are None
+    return keys if isinstance(keys, list | tuple) and len(keys) == tree.num_children else range(tree.num_children)

@@ -1,4 +1,4 @@
-"""The private parts of torch that the importer needs. No other file of this package imports them."""
+"""The private parts of torch that the importer needs. `autograd_internals` has those that training needs."""
 
 import contextlib
 import math

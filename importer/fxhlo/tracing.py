@@ -64,7 +64,7 @@ class Tracer:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], autocast: Any = None
     ) -> Graph | None:
         """The ops that a call makes, with a placeholder for each `TensorType`, or None if it gives NotImplemented."""
-        recorder = _Recorder(self)
+        recorder = Recorder(self)
         device = torch.device(autocast.device) if autocast else _CPU
 
         def argument(leaf: Any) -> Any:
@@ -157,7 +157,7 @@ class _Strided:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 
-class _Recorder(internals.TorchDispatchMode):
+class Recorder(internals.TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.tracer = tracer

@@ -48,10 +48,11 @@ class Store:
         for index, name in self._shared:
             edits = internals.edit_count(self.initial[name])
             if edits != self._edits[index]:
-                self._arrays[index], self._edits[index] = device.put(self._with_data(name)), edits
+                self._arrays[index] = device.put_weight(name, self._with_data(name), is_state=False)
+                self._edits[index] = edits
         for name in self.state:
             if self._arrays[self._positions[name]] is None:
-                self._arrays[self._positions[name]] = device.put_copy(self._with_data(name))
+                self._arrays[self._positions[name]] = device.put_weight(name, self._with_data(name), is_state=True)
         return self._arrays
 
     def _with_data(self, name: str) -> torch.Tensor:

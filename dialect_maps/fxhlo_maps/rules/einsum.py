@@ -25,7 +25,7 @@ class _Term(NamedTuple):
 
 @rule(aten.einsum, promote="operands")
 def einsum(equation: str, operands: list[Value], *, path: list[int] | None) -> Value:
-    labels, output = _parse(equation, [operand.rank for operand in operands])
+    labels, output = parse(equation, [operand.rank for operand in operands])
     terms = [_diagonal(_Term(*pair)) for pair in zip(operands, labels)]
     stretched = {label for term in terms for label, size in zip(term.labels, term.value.shape) if size != 1}
     # An axis of size 1 that broadcasts is the same as no axis, and summing removes it without a reshape.
@@ -39,7 +39,7 @@ def einsum(equation: str, operands: list[Value], *, path: list[int] | None) -> V
     return hlo.transpose(result.value, map(result.labels.index, output))
 
 
-def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
+def parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
     inputs, arrow, output = "".join(equation.split()).partition("->")
     terms = inputs.split(",")
     hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]

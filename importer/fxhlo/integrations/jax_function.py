@@ -1,0 +1,182 @@
+"""A program as a pure JAX function and its weights."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from fxhlo import data_checks, guards
+from fxhlo.integrations import jax_primitive, jax_sizes
+from fxhlo.integrations.sharding import Mesh
+from fxhlo.modules import without_quantized_types
+from fxhlo.runtime import EXECUTABLES_KEPT, BoundedCache, Runtime
+from fxhlo.signature import Slot
+from fxhlo.structure import child_keys
+from fxhlo.torch_internals import pytree
+from fxhlo_maps import hlo
+from fxhlo_maps.errors import InputError, UnsupportedError
+from fxhlo_maps.hlo import TensorType
+from fxhlo_maps.hlo.dtypes import numpy_dtype
+
+_TURN_ON_X64 = 'call jax.config.update("jax_enable_x64", True) first'
+_NARROWER = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
+
+
+def to_jax(runtime: Runtime) -> tuple[dict[str, Any], "JaxFunction"]:
+    roles = {slot.role for slot in runtime.signature.results}
+    if "size" in roles:
+        raise UnsupportedError("a size in this program depends on data, and JAX needs every shape before it runs")
+    if data_checks.STATUS in roles:
+        raise UnsupportedError("a JAX function cannot raise for its data; import the program without checks=True")
+    store, weights = runtime.store, {}
+    with runtime.lock:
+        for name in store.names:
+            if (tensor := store.current(name)).is_meta:
+                raise InputError(f"{name} is on the meta device, so it has no values to give to JAX")
+            array = _within_x64_setting(name, np.array(hlo.to_numpy(tensor)))
+            if isinstance(runtime.device, Mesh):
+                weights[name] = runtime.device.place(name, array)
+            else:
+                weights[name] = jax.device_put(array, runtime.device.device if runtime.device_choice else None)
+    return weights, JaxFunction(runtime)
+
+
+class JaxFunction:
+    """`fn(weights, *args, **kwargs)`. It gives the outputs, then the new weights and the written inputs, if any."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.__name__ = "fxhlo"  # what `jax.jit` calls its module
+        self._runtime, self._signature, self._lowered = runtime, runtime.signature, runtime.lowered
+        self._modules = BoundedCache(EXECUTABLES_KEPT)
+
+    def __call__(self, weights: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        structure, arguments = self._lowered.structure, self._signature.arguments
+        self._check_names(weights)
+        inputs = dict(zip(structure.input_names(), structure.flatten(args, kwargs)))
+        held = len(self._runtime.store.names)
+        arrays = [_array(slot, weights[slot.name]) for slot in arguments[:held]]
+        for slot, array in zip(arguments, arrays):
+            if array.shape != slot.sizes:
+                raise InputError(f"{slot.name}: expected the shape {list(slot.sizes)}, but got {list(array.shape)}")
+        slots = [slot for slot in arguments[held:] if slot.name in inputs]
+        inputs |= {slot.name: _array(slot, inputs[slot.name]) for slot in slots if slot.number is None}
+        self._check_data(inputs)
+
+        values, module = self._fit([(slot, inputs[slot.name]) for slot in slots])
+        for slot in arguments[held:]:
+            arrays.append(inputs[slot.name] if slot.number is None else _size(slot, values))
+        # An update keeps the dtype that it came in, so that it can be passed back. An output keeps the model's.
+        dtypes = {slot.name: array.dtype for slot, array in zip(arguments, arrays)}
+        types = [
+            (
+                [jax_sizes.evaluated(size, values) for size in slot.sizes],
+                dtypes.get(slot.replaces, numpy_dtype(slot.dtype)),
+            )
+            for slot in self._signature.results
+        ]
+        return self._deliver(weights, jax_primitive.call(module, arrays, types))
+
+    def _check_names(self, weights: Any) -> None:
+        if not isinstance(weights, Mapping):
+            raise InputError(f"expected the weights from to_jax() first, but got a {type(weights).__name__}")
+        if missing := set(self._runtime.store.names) - weights.keys():
+            raise InputError(f"the weights lack {min(missing)}")
+        if unknown := weights.keys() - set(self._runtime.store.names):
+            raise InputError(f"the program takes no weight named {min(unknown)}")
+
+    def _check_data(self, inputs: Mapping[str, Any]) -> None:
+        """As far as it is known yet: under a transformation, arrays have no values."""
+        rules = self._lowered.input_rules
+        for name, fixed in rules.fixed.items():
+            if isinstance(inputs[name], jax.core.Tracer):
+                raise InputError(f"{name} is fixed at {fixed!r} in this program, so make it static for jax.jit")
+        limits = {name: rows for name, rows in rules.id_limits.items() if _is_on_this_host(inputs[name])}
+        ids = {name: hlo.from_numpy(np.asarray(inputs[name])) for name in limits}
+        guards.InputRules(rules.fixed, id_limits=limits).check({**inputs, **ids})
+
+    def _fit(self, given: list[tuple[Slot, Any]]) -> tuple[jax_sizes.Dimensions, jax_primitive.Module]:
+        """The named sizes, and the module for them. JAX fixes symbolic sizes itself, once it knows them."""
+        shapes = [(slot, x.shape if slot.number is None else [x]) for slot, x in given]
+        for slot, x in given:
+            if slot.number is not None and isinstance(x, jax.core.Tracer):
+                raise InputError(f"{slot.name} is a Python int in this program, so make it static for jax.jit")
+        if any(jax.export.is_symbolic_dim(size) for _, shape in shapes for size in shape):
+            values, key = jax_sizes.solve(self._signature, shapes), None
+        else:
+            metas = [
+                (slot, x if slot.number is not None else torch.empty(x.shape, dtype=_model_dtype(slot), device="meta"))
+                for slot, x in given
+            ]
+            values = guards.solve_sizes(self._signature, metas)
+            key = frozenset(values.items())
+
+        def module() -> jax_primitive.Module:
+            source = self._runtime.source if key is None else self._runtime.static_module(dict(values))
+            return jax_primitive.Module(without_quantized_types(source))
+
+        return values, self._modules.get(key, module)
+
+    def _deliver(self, weights: Mapping[str, Any], results: list[Any]) -> Any:
+        structure, pairs = self._lowered.structure, list(zip(self._signature.results, results))
+        known = {**self._lowered.fixed_outputs, **{slot.name: x for slot, x in pairs if slot.role == "output"}}
+        outputs = _unflatten(structure.outputs, (known[name] for name in structure.output_names()))
+        state = {name: results[index] for name, index in self._signature.state.items()}
+        written = {slot.replaces: x for slot, x in pairs if slot.replaces and slot.replaces not in state}
+        extras = ([{**weights, **state}] if state else []) + ([written] if written else [])
+        return (outputs, *extras) if extras else outputs
+
+
+def _model_dtype(slot: Slot) -> torch.dtype:
+    return slot.narrowed_from or slot.dtype
+
+
+def _is_on_this_host(array: Any) -> bool:
+    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
+
+
+def _size(slot: Slot, values: jax_sizes.Dimensions) -> Any:
+    size = jax_sizes.evaluated(slot.number, values)
+    if jax.export.is_symbolic_dim(size):
+        return jax.numpy.array(size)
+    return _within_x64_setting(slot.name, np.array(size, numpy_dtype(slot.dtype)))
+
+
+def _array(slot: Slot, given: Any) -> Any:
+    """Checks the dtype and the rank. JAX's usual int32 serves for int64, and the module widens it."""
+    expected, dtype = f"{slot.name}: expected {TensorType(slot.sizes, slot.dtype)}", numpy_dtype(slot.dtype)
+    if not isinstance(given, jax.Array | np.ndarray | np.generic):
+        raise InputError(f"{expected}, a JAX or NumPy array, but got a {type(given).__name__}")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype and dtype not in _NARROWER:
+        raise InputError(f"{expected}, which JAX has turned off; {_TURN_ON_X64}")
+    if given.dtype not in (dtype, _NARROWER.get(dtype, dtype)) or given.ndim != len(slot.sizes):
+        raise InputError(f"{expected}, but got {given.dtype}{list(given.shape)}")
+    if jax.dtypes.canonicalize_dtype(given.dtype) != given.dtype and _is_on_this_host(given):
+        return _within_x64_setting(slot.name, np.asarray(given))
+    return given
+
+
+def _within_x64_setting(name: str, array: np.ndarray) -> np.ndarray:
+    """With x64 off, JAX would narrow a 64-bit array without a word. Only integers that lose nothing may be."""
+    if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return array
+    if array.dtype not in _NARROWER or not np.array_equal(narrow := array.astype(_NARROWER[array.dtype]), array):
+        raise InputError(f"{name} needs all 64 bits of {array.dtype}, which JAX has turned off; {_TURN_ON_X64}")
+    return narrow
+
+
+def _unflatten(tree: pytree.TreeSpec, leaves: Iterator[Any]) -> Any:
+    """A container that only torch knows, such as a `transformers` output, becomes a dict of its fields."""
+    if tree.is_leaf():
+        return next(leaves)
+    children = [_unflatten(child, leaves) for child in tree.children()]
+    if tree.type in (tuple, list):
+        return tree.type(children)
+    if hasattr(tree.context, "_fields"):
+        return tree.context(*children)
+    keys = child_keys(tree)
+    if isinstance(keys, range):
+        return tuple(children)
+    return (OrderedDict if tree.type is OrderedDict else dict)(zip(keys, children))

@@ -1,0 +1,161 @@
+"""Runs a program on a mesh of devices. We say where the arguments lie, and XLA's partitioner does the rest."""
+
+import fnmatch
+import math
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.sharding import NamedSharding, PartitionSpec
+
+from fxhlo import modules
+from fxhlo.integrations import jax_primitive
+from fxhlo.lower import RANDOM_STATE, Lowered
+from fxhlo.pjrt import EXACT, Device
+from fxhlo.signature import Slot
+from fxhlo_maps import hlo
+from fxhlo_maps.errors import InputError
+from fxhlo_maps.hlo.dtypes import numpy_dtype
+
+Pattern = str | re.Pattern[str]
+
+
+class Mesh(Device):
+    """Serves the runtime as one device."""
+
+    def __init__(self, mesh: jax.sharding.Mesh, patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> None:
+        if not isinstance(mesh, jax.sharding.Mesh):
+            raise TypeError(f"expected a jax.sharding.Mesh, not a {type(mesh).__name__}")
+        super().__init__(mesh.local_devices[0])
+        # On explicit axes, which `jax.make_mesh` gives, JAX would propagate shardings itself. It cannot see inside.
+        automatic = (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
+        self.mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=automatic)
+        self.signature, self.specs = lowered.signature, _match(patterns, lowered)
+        for slot in self.signature.arguments:
+            self._sharding(slot.name, slot.sizes)
+        if self.mesh.is_multi_process:
+            self._compare_between_processes(lowered.weights)
+
+    def _sharding(self, name: str | None, shape: Sequence[Any] = ()) -> NamedSharding:
+        spec = self.specs.get(name, PartitionSpec()) if name else PartitionSpec()
+        if len(spec) > len(shape):
+            raise InputError(f"{name}: {spec} has more axes than its shape, {list(shape)}")
+        used = [[] if entry is None else [entry] if isinstance(entry, str) else entry for entry in spec]
+        for axis, (size, names) in enumerate(zip(shape, used)):
+            if not isinstance(names, list | tuple) or not set(names) <= set(self.mesh.axis_names):
+                raise InputError(f"{name}: {spec} names an axis that is not among the mesh's, {self.mesh.axis_names}")
+            parts = math.prod(self.mesh.shape[each] for each in names)
+            if isinstance(size, int) and size % parts:
+                raise InputError(f"{name}: axis {axis} has the size {size}, which {parts} devices cannot share evenly")
+        if len({each for names in used for each in names}) != sum(map(len, used)):
+            raise InputError(f"{name}: {spec} uses an axis of the mesh twice")
+        return NamedSharding(self.mesh, spec)
+
+    def _compare_between_processes(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Each process fills its own devices, so a weight that differed would go unnoticed."""
+        from jax.experimental import multihost_utils
+
+        sums = np.array([zlib.crc32(hlo.to_numpy(tensor).tobytes()) for tensor in weights.values()], np.uint32)
+        for name, column in zip(weights, multihost_utils.process_allgather(sums).T):
+            if len(set(column)) > 1:
+                raise InputError(f"{name} differs between processes; seed torch alike in all, or load one checkpoint")
+
+    def place(self, name: str, array: np.ndarray) -> jax.Array:
+        """Each device of this process gets a copy of its share, and of nothing else."""
+        with jax.enable_x64(True):
+            sharding = self._sharding(name, array.shape)
+            return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+
+    def put(self, tensor: torch.Tensor) -> Any:
+        """An input stays on the host until `run` knows which argument it is."""
+        return hlo.to_numpy(tensor)
+
+    def put_weight(self, name: str, tensor: torch.Tensor, *, is_state: bool) -> Any:
+        return self.place(name, hlo.to_numpy(tensor))
+
+    def compile(self, module: bytes) -> Any:
+        arguments, results, state = self.signature.arguments, self.signature.results, self.signature.state
+        parsed = modules.parse(module)
+        kind = modules.main_of(parsed).attributes["function_type"].value
+        if len(kind.results) < len(results):  # the part that measures a size, which updates nothing
+            results, state = tuple(slot for slot in results if slot.role == "size")[:1], {}
+        inner = jax_primitive.Module(modules.without_quantized_types(module))
+        types = [(each.shape, numpy_dtype(slot.dtype)) for slot, each in zip(results, kind.results)]
+
+        def main(*arrays: Any) -> list[Any]:
+            return jax_primitive.call(inner, arrays, types)
+
+        partitioned = jax.jit(
+            main,
+            in_shardings=[self._sharding(slot.name, each.shape) for slot, each in zip(arguments, kind.inputs)],
+            out_shardings=[self._sharding(slot.replaces, shape) for slot, (shape, _) in zip(results, types)],
+            donate_argnums=[index for index, slot in enumerate(arguments) if slot.name in state],
+            keep_unused=True,
+        )
+        examples = [
+            jax.ShapeDtypeStruct(each.shape, numpy_dtype(slot.dtype)) for slot, each in zip(arguments, kind.inputs)
+        ]
+        with jax.enable_x64(True), jax.set_mesh(self.mesh):
+            return partitioned.lower(*examples).compile(EXACT)
+
+    def text(self, executable: Any) -> str:
+        return executable.as_text()
+
+    def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
+        arrays = [
+            each if isinstance(each, jax.Array) else self.place(slot.name, each)
+            for slot, each in zip(self.signature.arguments, arguments, strict=True)
+        ]
+        with jax.enable_x64(True), jax.set_mesh(self.mesh):
+            return executable(*arrays)
+
+    def get(self, array: Any, where: torch.device) -> torch.Tensor:
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            with jax.enable_x64(True), jax.set_mesh(self.mesh):
+                array = jax.jit(_same, out_shardings=self._sharding(None))(array)
+        return hlo.from_numpy(np.asarray(array)).to(where)
+
+
+def _same(array: Any) -> Any:
+    return array
+
+
+def _match(patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> dict[str, PartitionSpec]:
+    """The spec of each argument that is not simply copied to every device. The first pattern that fits wins."""
+    for pattern, spec in patterns.items():
+        if not (isinstance(pattern, str | re.Pattern) and isinstance(spec, PartitionSpec)):
+            raise TypeError(f"expected a name pattern and a jax.sharding.PartitionSpec, but got {pattern!r}: {spec!r}")
+    slots = {slot.name: slot for slot in lowered.signature.arguments}
+    names = {name: [name] for name in slots}
+    for name, holder in lowered.state_dict_names.items():
+        names.get(holder, []).append(name)  # a tied weight answers to all its names
+    specs, unused = {}, list(patterns)
+    for slot in slots.values():
+        fitting = [pattern for pattern in patterns if any(_fits(pattern, name) for name in names[slot.name])]
+        unused = [pattern for pattern in unused if pattern not in fitting]
+        if fitting and slot.sizes and slot.role != RANDOM_STATE:
+            specs[slot.name] = patterns[fitting[0]]
+    if unused:
+        inputs = ", ".join(slot.name for slot in slots.values() if slot.role == "input") or "none"
+        raise InputError(
+            f"the pattern {unused[0]!r} matches no argument of the program. Patterns are like '*.weight'; "
+            f"the inputs are {inputs}, and program.signature lists the weights"
+        )
+    owners = {name: name.rpartition(".")[0] for name, slot in slots.items() if _is_optimizer_state(slot, slots)}
+    return specs | {name: specs[owner] for name, owner in owners.items() if owner in specs}
+
+
+def _fits(pattern: Pattern, name: str) -> bool:
+    if isinstance(pattern, re.Pattern):
+        return pattern.fullmatch(name) is not None
+    return pattern == name or fnmatch.fnmatchcase(name, pattern)
+
+
+def _is_optimizer_state(slot: Slot, slots: Mapping[str, Slot]) -> bool:
+    """It is named after its parameter, as `fc.weight.exp_avg` is, and lies where that lies."""
+    owner = slots.get(slot.name.rpartition(".")[0])
+    return owner is not None and owner.role == "parameter" and slot.role == "buffer" and owner.sizes == slot.sizes

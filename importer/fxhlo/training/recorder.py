@@ -1,0 +1,182 @@
+"""Records the ops of a forward and a backward pass, each with the module and the line that it comes from."""
+
+import contextlib
+import linecache
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxhlo import autograd_internals as autograd
+from fxhlo import torch_internals as internals
+from fxhlo.capture import Source
+from fxhlo.graphs import leaves, map_leaves, type_of
+from fxhlo.tracing import Recorder, Tracer
+from fxhlo_maps import schemas
+from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.schemas import Op
+
+aten = torch.ops.aten
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+
+class JointRecorder(Recorder):
+    """Sits below autograd, so it sees what eager's kernels would see."""
+
+    supports_higher_order_operators = True  # so that they get here, to be refused by name
+
+    def __init__(self, tracer: Tracer, model: torch.nn.Module) -> None:
+        super().__init__(tracer)
+        self.sources: dict[Node, Source] = {}
+        self._fakes: dict[int, torch.Tensor] = {}
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._module_calls: dict[FrameType, tuple[str, tuple[str, str]] | None] = {}
+        self._call_counts: Counter[str] = Counter()
+        self._forward_meta: dict[int, dict[str, Any]] = {}
+
+    def stand_in(self, source: Source) -> Any:
+        """Add a placeholder, and give the fake tensor or the number that the model is to see for it."""
+        example, fake = source.example, None
+        is_tensor = isinstance(example, torch.Tensor)
+        if is_tensor and example.layout != torch.strided:
+            raise UnsupportedError(f"{source.name}: StableHLO has no type for a {example.layout} tensor")
+        with (
+            self.graph.inserting_after(next(reversed(self.sources))) if self.sources else self.graph.inserting_before()
+        ):
+            node = self.graph.placeholder("x")
+        if not is_tensor:
+            node.meta["val"] = fake = self.tracer.fake(type_of(example))
+        elif (fake := self._fakes.get(internals.identity(example))) is not None:
+            node.meta["val"] = fake  # a tied weight
+        else:
+            with autograd.unrecorded():
+                self._fakes[internals.identity(example)] = fake = self._fake_like(example)
+                if source.role == "parameter":
+                    autograd.make_parameter(fake, example.requires_grad)
+            self.track(fake, node)
+        self.sources[node] = source
+        return fake
+
+    def _fake_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        order = sorted(range(tensor.dim()), key=lambda axis: -internals.example_value(tensor.stride(axis)))
+        shape = [self.tracer.fake(size) for size in type_of(tensor).shape]
+        return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="cpu" if tensor.is_meta else tensor.device)
+
+    def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._fakes[internals.identity(tensor)]
+
+    def reference(self, leaf: Any) -> Any:
+        # A size stays a `SymInt` until the end, as the trace may yet find it equal to another.
+        return leaf if isinstance(leaf, internals.SYMBOLIC) else super().reference(leaf)
+
+    def track(self, result: Any, node: Node) -> None:
+        super().track(result, node)
+        if node.op == "call_function":
+            node.meta |= self._origin()
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not schemas.has_schema(op):
+            raise UnsupportedError(
+                f"the gradient of {op.__name__} cannot be imported; use torch.where or a Python loop"
+            )
+        if op not in _LITERALS:
+            args, kwargs = map_leaves(self._without_data, (args, kwargs))
+        if _draws(op) and autograd.step_being_differentiated() is not None:
+            raise UnsupportedError(
+                f"the backward pass draws random numbers ({op}), as gradient checkpointing does to repeat a dropout. "
+                "They would differ from the forward pass's, so turn checkpointing off"
+            )
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _without_data(self, leaf: Any) -> Any:
+        """A tensor that the model finds outside itself, in a global or a closure, becomes a constant."""
+        if not isinstance(leaf, torch.Tensor) or isinstance(leaf, internals.FakeTensor):
+            return leaf
+        if internals.identity(leaf) not in self._fakes:
+            return self.stand_in(Source(f"constant{len(self.sources)}", "constant", leaf))
+        if leaf.requires_grad:
+            source = next(source for source in self.sources.values() if source.example is leaf)
+            if source.role == "parameter":
+                raise UnsupportedError(
+                    f"the model reaches {source.name} through a closure or a global; read it from its module instead"
+                )
+        return self.fake_of(leaf)
+
+    def keep_whole(self, op: Op, *args: Any, **kwargs: Any) -> Any:
+        """Run a composite op's parts, for autograd to see, but let the graph take its result from the op itself."""
+        last = next(reversed(self.graph.nodes))
+        references = map_leaves(self.reference, map_leaves(self._without_data, (args, kwargs)))
+        result = op.decompose(*args, **kwargs)
+        draws = any(_draws(node.target) for node in _nodes_after(last))
+        if draws or schemas.writes(op) or schemas.updates_statistics(op, args, kwargs):
+            raise UnsupportedError(
+                f"an option names {op}, but here it draws random numbers or writes to an argument, so it cannot be "
+                "kept whole beside its gradient"
+            )
+        if any(isinstance(leaf, torch.Tensor) for leaf in leaves(result)):
+            self.track(result, self.graph.call_function(op, *references))
+        return result
+
+    def _origin(self) -> dict[str, Any]:
+        """An op of the backward pass is blamed on the line whose gradient it computes."""
+        if (step := autograd.step_being_differentiated()) is not None:
+            meta = self._forward_meta.get(step, {})
+            paths = [path for path, _ in meta.get("nn_module_stack", {}).values()]
+            # It belongs to no call of that module, so it has the path and not the class.
+            return meta | {"nn_module_stack": {"backward": (paths[-1], "")}} if paths else meta
+        frames = _frames_of_model()
+        calls = filter(None, (self._module_call(frame) for frame in reversed(frames)))
+        meta = {"nn_module_stack": dict(calls)}
+        if users := next((frame for frame in frames if is_users_file(frame.f_code.co_filename)), None):
+            file, line = users.f_code.co_filename, users.f_lineno
+            code = linecache.getline(file, line).strip()
+            meta["stack_trace"] = f'File "{file}", line {line}, in {users.f_code.co_name}\n    {code}\n'
+        self._forward_meta.setdefault(autograd.last_autograd_step(), meta)
+        return meta
+
+    def _module_call(self, frame: FrameType) -> tuple[str, tuple[str, str]] | None:
+        """The entry that `torch.export` gives a call in `nn_module_stack`."""
+        if frame.f_code is not autograd.MODULE_CALL:
+            return None
+        if frame not in self._module_calls:
+            module, self._module_calls[frame] = frame.f_locals["self"], None
+            if (path := self._paths.get(id(module))) is not None:
+                key = f"L__self__{path}" + (f"@{self._call_counts[path]}" if self._call_counts[path] else "")
+                self._call_counts[path] += 1
+                self._module_calls[frame] = key, (path, f"{type(module).__module__}.{type(module).__qualname__}")
+        return self._module_calls[frame]
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_LIBRARIES) and path != contextlib.__file__
+
+
+def run_model(model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """Its frame marks where the model's own frames begin."""
+    return model(*args, **kwargs)
+
+
+def _frames_of_model() -> list[FrameType]:
+    """Innermost first. There are none outside the forward pass."""
+    frames, frame = [], sys._getframe().f_back
+    while frame is not None and frame.f_code is not run_model.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames if frame else []
+
+
+def _nodes_after(node: Node) -> Iterator[Node]:
+    while (node := node.next).op != "root":
+        yield node
+
+
+def _draws(op: Op) -> bool:
+    """Attention is declared random even without dropout, which its CPU kernel never has."""
+    return schemas.has_schema(op) and torch.Tag.nondeterministic_seeded in op.tags and "attention" not in str(op)

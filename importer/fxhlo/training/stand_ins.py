@@ -1,0 +1,68 @@
+"""Lends a model fake weights for one traced call, and gives it back as it was."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fxhlo import autograd_internals as autograd
+from fxhlo import torch_internals as internals
+from fxhlo.capture import Source
+from fxhlo.training.recorder import JointRecorder
+from fxhlo_maps.errors import UnsupportedError
+
+
+@contextlib.contextmanager
+def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterator[None]:
+    """Whatever the call stores on a module is dropped afterwards, except that assigning to a buffer is a write."""
+    with autograd.unrecorded():
+        saved = model.state_dict(keep_vars=True).keys()
+    fakes, buffers = {}, {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        is_new = id(parameter) not in fakes
+        fakes[id(parameter)] = recorder.stand_in(Source(name, "parameter", parameter, name in saved))
+        if autograd.has_accumulation_hooks(parameter):
+            raise UnsupportedError(f"{name} has a post-accumulate-grad hook, but no `.grad` is accumulated here")
+        for hook in autograd.gradient_hooks(parameter) if is_new and parameter.requires_grad else ():
+            fakes[id(parameter)].register_hook(hook)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        fakes[id(buffer)] = buffers[name] = recorder.stand_in(Source(name, "buffer", buffer, name in saved))
+
+    def swapped(name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in fakes:
+                fakes[id(value)] = recorder.stand_in(Source(name, "constant", value))
+            return fakes[id(value)]
+        if type(value) in (list, tuple):
+            return type(value)(swapped(f"{name}.{index}", item) for index, item in enumerate(value))
+        if type(value) is dict:
+            return {key: swapped(f"{name}.{key}", item) for key, item in value.items()}
+        return copy.copy(value) if isinstance(value, dict | set) else value
+
+    originals = [(path, module, dict(vars(module))) for path, module in model.named_modules()]
+    try:
+        for path, module, attributes in originals:
+            vars(module).update({key: swapped(f"{path}.{key}".lstrip("."), each) for key, each in attributes.items()})
+        yield
+        _write_assigned_buffers(model, buffers)
+    finally:
+        for _, module, attributes in originals:
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+@torch.no_grad()
+def _write_assigned_buffers(model: torch.nn.Module, before: dict[str, torch.Tensor]) -> None:
+    after = dict(model.named_buffers(remove_duplicate=False))
+    if changed := after.keys() ^ before.keys():
+        raise UnsupportedError(f"the model adds or removes the buffer {min(changed)}; call it once before importing")
+    # Every new value is read before any is written, as two buffers may have changed places.
+    assigned = {
+        name: new.clone() for name, new in after.items() if internals.identity(new) != internals.identity(before[name])
+    }
+    for name, new in assigned.items():
+        if (new.shape, new.dtype) != (before[name].shape, before[name].dtype):
+            raise UnsupportedError(f"the model gives the buffer {name} another shape or dtype")
+        before[name].copy_(new)
