@@ -1,0 +1,167 @@
+"""Whole models, shrunk and randomly initialised: static, and from one dynamic module at other sizes."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.export import Dim
+
+import fxhlo
+
+transformers = pytest.importorskip("transformers")
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
+
+ENCODER = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
+TEXT = ENCODER | dict(vocab_size=50, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+DECODER = TEXT | dict(num_key_value_heads=1, head_dim=8, use_cache=False)
+AUDIO = dict(
+    conv_dim=(8, 8), conv_stride=(3, 2), conv_kernel=(6, 3), num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2
+)
+
+
+def ids(batch, length):
+    return {"input_ids": torch.randint(3, 50, (batch, length))}
+
+
+def padded_ids(batch, length):
+    return ids(batch, length) | {
+        "attention_mask": (torch.arange(length) < torch.arange(length, 0, -1)[:batch, None]).long()
+    }
+
+
+def ids_in_and_out(batch, length):
+    return padded_ids(batch, length) | {"decoder_input_ids": torch.randint(3, 50, (batch, length - 2))}
+
+
+def pictures(batch, length):
+    return {"pixel_values": torch.randn(batch, 3, 16, 16)}
+
+
+def pictures_of_any_size(batch, length):
+    return {"pixel_values": torch.randn(batch, 3, 40 + 3 * length, 70 - length)}
+
+
+def waves(batch, length):
+    return {"input_values": torch.randn(batch, 20 * length)}
+
+
+ARCHITECTURES = {
+    "gpt2": (padded_ids, dict(n_embd=16, n_layer=1, n_head=2, vocab_size=50, use_cache=False)),
+    "llama": (padded_ids, DECODER),
+    "gemma3_text": (padded_ids, DECODER | dict(sliding_window=3)),
+    "mixtral": (padded_ids, DECODER | dict(num_local_experts=3)),
+    "bert": (padded_ids, TEXT),
+    "deberta-v2": (padded_ids, TEXT | dict(relative_attention=True, position_buckets=4, pos_att_type=["p2c", "c2p"])),
+    "fnet": (ids, dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, vocab_size=50)),
+    "t5": (
+        ids_in_and_out,
+        dict(d_model=16, d_ff=24, d_kv=8, num_layers=1, num_heads=2, vocab_size=50, use_cache=False),
+    ),
+    "vit": (pictures, ENCODER | dict(image_size=16, patch_size=4)),
+    "swin": (pictures, dict(image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4)),
+    "resnet": (pictures_of_any_size, dict(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])),
+    "wav2vec2": (waves, ENCODER | AUDIO),
+}
+
+
+def assert_model_matches(program, model, kwargs):
+    with torch.no_grad():
+        expected = model(**kwargs)
+    actual = program(**kwargs)
+    assert type(actual) is type(expected)
+    torch.testing.assert_close(actual[0], expected[0], rtol=1e-4, atol=1e-4 * expected[0].abs().max().item())
+
+
+def assert_matches_at_every_size(model, make_inputs, sizes=((2, 6), (3, 11), (1, 8))):
+    calls = [make_inputs(*size) for size in sizes]
+    shapes = {
+        name: {axis: Dim.DYNAMIC for axis, size in enumerate(x.shape) if size != calls[1][name].shape[axis]}
+        for name, x in calls[0].items()
+    }
+    program = fxhlo.export(model, (), calls[0], dynamic_shapes=shapes)
+    for kwargs in calls[1:]:
+        assert_model_matches(program, model, kwargs)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_transformers(name):
+    make_inputs, settings = ARCHITECTURES[name]
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **settings)).eval()
+    kwargs = make_inputs(2, 5)
+    assert_model_matches(fxhlo.export(model, (), kwargs), model, kwargs)
+    assert_matches_at_every_size(model, make_inputs)
+
+
+def test_a_size_that_export_pins_is_refused():
+    config = transformers.MambaConfig(hidden_size=8, state_size=2, num_hidden_layers=1, vocab_size=50, use_cache=False)
+    model = transformers.MambaModel(config).eval()
+    program = fxhlo.export(model, (), ids(2, 4), dynamic_shapes={"input_ids": [Dim.AUTO] * 2})
+    assert_model_matches(program, model, ids(3, 4))
+    with pytest.raises(fxhlo.InputError, match="axis 1 must be 4"):
+        program(**ids(3, 5))
+
+
+def test_diffusers():
+    diffusers = pytest.importorskip("diffusers")
+    small = dict(block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4)
+    blocks = dict(down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D",) * 2)
+    unet = diffusers.UNet2DConditionModel(**small, **blocks, cross_attention_dim=8, attention_head_dim=2).eval()
+    blocks = dict(down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2)
+    vae = diffusers.AutoencoderKL(**small, **blocks).eval()
+
+    def noisy(batch, length):
+        sample, text = torch.randn(batch, 4, 2 * length, 8), torch.randn(batch, length, 8)
+        return dict(sample=sample, timestep=torch.randint(100, (batch,)), encoder_hidden_states=text)
+
+    assert_matches_at_every_size(unet, noisy, [(2, 4), (3, 5)])
+    assert_matches_at_every_size(
+        vae, lambda batch, length: dict(sample=torch.randn(batch, 3, length, 8)), [(2, 8), (3, 14)]
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_generation_with_a_static_cache(strict):
+    example = runpy.run_path(str(EXAMPLE))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER, initializer_range=0.5)).eval()
+    decoder = example["with_static_cache"](model, 16)
+    tokens = example["generate"](example["import_decoder"](decoder, 16, strict=strict), [5, 6, 7], 10)
+    assert not decoder.key_cache_0.any()
+    assert len(set(tokens)) > 3
+    assert tokens == example["generate"](decoder, [5, 6, 7], 10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--strict"]])
+def test_pretrained_generation(flags, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *flags])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert "All 32 tokens equal" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "make_inputs"),
+    [
+        (
+            "openai/whisper-tiny",
+            "AutoModelForSpeechSeq2Seq",
+            lambda batch, length: dict(
+                input_features=torch.randn(batch, 80, 3000), decoder_input_ids=ids(batch, length)["input_ids"]
+            ),
+        ),
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM", ids_in_and_out),
+        (
+            "facebook/detr-resnet-50",
+            "AutoModelForObjectDetection",
+            lambda batch, _: dict(pixel_values=torch.randn(batch, 3, 160, 128)),
+        ),
+    ],
+)
+def test_pretrained(name, kind, make_inputs):
+    if "detr" in name:
+        pytest.importorskip("timm")
+    model = getattr(transformers, kind).from_pretrained(name).eval()
+    model.config.use_cache = False
+    assert_matches_at_every_size(model, make_inputs, [(2, 6), (3, 11)])
