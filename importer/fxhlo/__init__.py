@@ -2,6 +2,7 @@
 
 from fxhlo import backends, hlo, testing
 from fxhlo.api import export, import_graph, import_program
+from fxhlo.archive import load
 from fxhlo.checking import Report, check
 from fxhlo.marks import StableHLOCompositeBuilder
 from fxhlo.options import rule
@@ -27,6 +28,7 @@ __all__ = [
     "hlo",
     "import_graph",
     "import_program",
+    "load",
     "rule",
     "testing",
 ]

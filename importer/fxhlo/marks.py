@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fxhlo.torch_internals import untraced
+
 
 def _define(name: str) -> Any:
     def copies(tensors: list[torch.Tensor], name: str, attributes: str) -> list[torch.Tensor]:
@@ -20,6 +22,11 @@ def _define(name: str) -> Any:
 MARK_INPUTS, MARK_OUTPUTS = _define("mark_inputs"), _define("mark_outputs")
 
 
+@untraced
+def _as_json(attributes: dict[str, Any]) -> str:
+    return json.dumps(attributes)
+
+
 class StableHLOCompositeBuilder:
     """What is computed from `mark_inputs` to `mark_outputs` becomes one composite with this name and these attributes.
 
@@ -29,7 +36,7 @@ class StableHLOCompositeBuilder:
     def __init__(self, name: str, attr: Mapping[str, Any] | None = None) -> None:
         if "." not in name.strip("."):
             raise ValueError(f"a composite's name needs a namespace, as in mylib.op, but this is {name!r}")
-        self._name, self._attributes = name, json.dumps(dict(attr or {}))
+        self._name, self._attributes = name, _as_json(dict(attr or {}))
 
     def mark_inputs(self, *tensors: torch.Tensor) -> Any:
         return self._mark(MARK_INPUTS, tensors)

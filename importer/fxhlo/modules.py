@@ -69,6 +69,10 @@ def _make_older(module: Any, version: str) -> None:
         raise UnsupportedError(f"StableHLO {version} cannot express {culprit}{place(first.location)}") from None
 
 
+def newest_version() -> str:
+    return stablehlo.get_current_version()
+
+
 def version_number(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")))
 

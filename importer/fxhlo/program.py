@@ -1,7 +1,8 @@
 """`Program`: an imported model, as users hold it."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from fxhlo import guards, modules, rendering
 from fxhlo.integrations.jax_function import to_jax
 from fxhlo.integrations.sharding import Mesh
 from fxhlo.lower import Lowered
+from fxhlo.rebinding import rebound
 from fxhlo.runtime import Runtime
 from fxhlo.signature import WEIGHT_ROLES, Signature, size_symbol
 from fxhlo.weights import Weights
@@ -103,9 +105,7 @@ class Program:
 
         `specs` maps patterns for the names of weights and inputs, such as "*.q_proj.weight", to `PartitionSpec`s.
         """
-        with self._runtime.lock:
-            weights = {name: self._runtime.store.current(name) for name in self._runtime.store.initial}
-        lowered = replace(self._lowered, module=modules.parse(self._runtime.source), weights=weights)
+        lowered = replace(self._snapshot(), module=modules.parse(self._runtime.source))
         return self._like(lowered, Mesh(mesh, specs, lowered))
 
     def reset(self, *, seed: int | None = None) -> None:
@@ -136,10 +136,37 @@ class Program:
         )
         module = self._runtime.refined(signature.arguments)
         modules.relabel_shapes(module, {"arg_attrs": signature.arguments, "res_attrs": signature.results})
+        return self._like(replace(self._snapshot(), module=module, signature=signature), self._runtime.device_choice)
+
+    def with_weights(self, weights: Mapping[str, torch.Tensor]) -> "Program":
+        """A program with the same module, and these tensors in place of its own of the same names."""
+        program = self._like(rebound(self._snapshot(), weights), self._runtime.device_choice)
+        program._runtime.executables = self._runtime.executables
+        return program
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        expected: Any = None,
+        format: str = "fxhlo",
+        target_version: str | None = None,
+    ) -> None:
+        """Write the module, the weights and the current state to a folder, for `fxhlo.load` or another compiler.
+
+        `args` and `kwargs` are kept as a sample call, with the `expected` outputs or else with this program's own.
+        """
+        from fxhlo import archive  # which makes programs too
+
+        archive.save(self, folder, args, kwargs, expected, format, target_version)
+
+    def _snapshot(self) -> Lowered:
+        """What makes a program that starts from this one's current state."""
         with self._runtime.lock:
             weights = {name: self._runtime.store.current(name) for name in self._runtime.store.initial}
-        lowered = replace(self._lowered, module=module, signature=signature, weights=weights)
-        return self._like(lowered, self._runtime.device_choice)
+        return replace(self._lowered, weights=weights)
 
     def _like(self, lowered: Lowered, device: Any) -> "Program":
         """A program of the same kind. A training step stays tied to its optimiser."""

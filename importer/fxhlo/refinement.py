@@ -13,9 +13,7 @@ from jax.extend.mlir import ir
 from fxhlo_maps.hlo.builder import run_passes
 from fxhlo_maps.hlo.calls import DYNAMIC, unused_name
 
-_PASSES = (
-    "inline,symbol-dce,trivial-dce,cse,stablehlo-refine-shapes,func.func(stablehlo-canonicalize-dynamism),trivial-dce"
-)
+_PASSES = "trivial-dce,cse,stablehlo-refine-shapes,func.func(stablehlo-canonicalize-dynamism),trivial-dce"
 _STANDS_FOR = "fxhlo.composite"
 
 
@@ -55,12 +53,10 @@ def _functions(module: Any) -> dict[str, Any]:
 class _Refiner:
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.originals, self.callable = ir.Module.create(), ir.Module.create()
+        self.originals = ir.Module.create()
         for name, function in _functions(module).items():
             if name != "main":
-                function.clone(ir.InsertionPoint(self.callable.body))
                 self.originals.body.append(function)
-        run_passes(self.callable, "func.func(stablehlo-legalize-composite-to-call)")
         self.decompositions = _functions(self.originals)
         self.refined: dict[Any, str] = {}
 
@@ -71,31 +67,33 @@ class _Refiner:
     def _refine_main(self, module: Any) -> None:
         for composite in operations_in(module.operation, "stablehlo.composite"):
             self._hide(composite)
-        for function in self.callable.body.operations:
-            function.operation.clone(ir.InsertionPoint(module.body))
         run_passes(module, _PASSES)
         for barrier in operations_in(module.operation, "stablehlo.optimization_barrier"):
             if _STANDS_FOR in barrier.attributes:
                 self._restore(barrier)
 
     def _hide(self, composite: Any) -> None:
-        callee = composite.attributes["decomposition"]
-        declared = self.decompositions[callee.value].regions[0].blocks[0].arguments
+        held = [*composite.operands, *self._inlined(composite)]
+        settings = ir.DictAttr.get({key: composite.attributes[key] for key in composite.attributes})
         with ir.InsertionPoint(composite), composite.location:
-            loose = [
-                operand if operand.type == argument.type else _create("stablehlo.convert", [argument], [operand]).result
-                for operand, argument in zip(composite.operands, declared)
-            ]
-            call = _create("func.call", composite.results, loose, callee=callee)
-            held = [*composite.operands, *call.results]
-            own = {key: composite.attributes[key] for key in composite.attributes}
-            settings = ir.DictAttr.get(
-                own | {"decomposition": ir.StringAttr.get(callee.value)}
-            )  # no longer a use of it
             barrier = _create("stablehlo.optimization_barrier", held, held, **{_STANDS_FOR: settings})
-        for old, new in zip(composite.results, list(barrier.results)[len(loose) :]):
-            old.replace_all_uses_with(new)
-        composite.erase()
+        _replace(composite, list(barrier.results)[len(composite.operands) :])
+
+    def _inlined(self, composite: Any) -> list[Any]:
+        """Put the ops of a composite's decomposition before it, and give their results."""
+        original = self.decompositions[composite.attributes["decomposition"].value]
+        function = original.clone(ir.InsertionPoint(composite)).operation
+        for inner in operations_in(function, "stablehlo.composite"):
+            _replace(inner, self._inlined(inner))
+        block = function.regions[0].blocks[0]
+        for argument, operand in zip(block.arguments, composite.operands):
+            argument.replace_all_uses_with(operand)
+        *body, end = block.operations
+        for operation in body:
+            operation.move_before(function)
+        results = list(end.operands)
+        function.erase()
+        return results
 
     def _restore(self, barrier: Any) -> None:
         settings = {each.name: each.attr for each in barrier.attributes[_STANDS_FOR]}
@@ -115,9 +113,7 @@ class _Refiner:
         with ir.InsertionPoint(barrier), barrier.location:
             kept = [operand for index, operand in enumerate(operands) if index not in fixed]
             composite = _create("stablehlo.composite", results, kept, **settings)
-        for old, new in zip(results, composite.results):
-            old.replace_all_uses_with(new)
-        barrier.erase()
+        _replace(barrier, [*operands, *composite.results])
 
     def _decomposition(self, original: Any, operands: Sequence[Any], fixed: dict[int, Any]) -> str:
         name = original.attributes["sym_name"].value
@@ -150,6 +146,12 @@ class _Refiner:
 
 def _create(name: str, typed_like: Sequence[Any], operands: Sequence[Any], /, **attributes: Any) -> Any:
     return ir.Operation.create(name, [value.type for value in typed_like], list(operands), attributes)
+
+
+def _replace(operation: Any, values: Sequence[Any]) -> None:
+    for old, new in zip(operation.results, values, strict=True):
+        old.replace_all_uses_with(new)
+    operation.erase()
 
 
 def _rename(function: Any, name: str, visibility: str) -> None:

@@ -29,11 +29,14 @@ class Structure:
                 flat.append(argument)
                 continue
             try:
-                flat += tree.flatten_up_to(argument)
+                flat += self.leaves_of(tree, argument)
             except (ValueError, TypeError) as error:
                 expected = ", ".join(leaf_names(name, tree)) or "nothing"
                 raise InputError(f"{name}: expected a {tree.type.__name__} that holds {expected}. {error}") from None
         return flat
+
+    def leaves_of(self, tree: pytree.TreeSpec, argument: Any) -> list[Any]:
+        return tree.flatten_up_to(argument)
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         names = list(self.parameters)

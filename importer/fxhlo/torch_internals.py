@@ -75,6 +75,12 @@ def tree_layout(module: torch.fx.GraphModule) -> Any:
     return getattr(module.graph._codegen, "pytree_info", None)
 
 
+def untraced(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
 def identity(tensor: torch.Tensor) -> int:
     """Equal for two Python objects that wrap one tensor."""
     return tensor._cdata

@@ -1,4 +1,4 @@
-"""StableHLO's quantised types. They live between two ops only: to everything else, a quantised tensor is its integers."""
+"""StableHLO's quantised types. Outside these two ops, a quantised tensor is its integers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

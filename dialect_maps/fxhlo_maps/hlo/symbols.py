@@ -164,7 +164,7 @@ def size_argument(size: sympy.Expr) -> Value:
     for symbol in size.free_symbols:
         meaning = builder.scope.symbols.get(symbol)
         if isinstance(meaning, Value) and builder.measured.get(symbol) is not meaning:
-            raise UnsupportedError("a shape depends on data inside a branch or a loop, where it cannot be measured")
+            raise UnsupportedError("a shape depends on data inside a branch or a loop, or in a composite")
     if size not in builder.size_arguments:
         builder.size_arguments[size] = builder.argument(SIZE_TYPE)
     return builder.size_arguments[size]

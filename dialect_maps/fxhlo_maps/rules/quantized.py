@@ -68,10 +68,15 @@ def _reach(x: Value) -> tuple[Value, Value]:
     return hlo.minimum(hlo.reduce_min(x, [0], keepdim=True), 0), hlo.maximum(hlo.reduce_max(x, [0], keepdim=True), 0)
 
 
+def _step(span: Value, count: float) -> Value:
+    """XLA multiplies by a divisor's reciprocal, and the last bit decides where the extreme element falls."""
+    return hlo.widen((span.to(torch.float64) / count).to(span.dtype))
+
+
 @rule(ops.choose_qparams.tensor)
 def choose_parameters(x: Value, low: int, high: int, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
     least, greatest = _reach(x)
-    scale = hlo.maximum(hlo.widen((hlo.widen(greatest - least) / (high - low)).to(x.dtype)), eps)
+    scale = hlo.maximum(_step(greatest - least, high - low), eps)
     zero_point = low - hlo.round_half_even(hlo.widen(least) / scale).to(torch.int32)
     return scale.to(torch.float64), hlo.clamp(zero_point, low, high).to(torch.int64)
 
@@ -79,9 +84,9 @@ def choose_parameters(x: Value, low: int, high: int, eps: float, dtype: torch.dt
 @rule(ops.choose_qparams_symmetric.tensor)
 def choose_symmetric_parameters(x: Value, low: int, high: int, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
     least, greatest = _reach(x)
-    scale = (hlo.widen(hlo.maximum(-least, greatest)) / ((high - low) / 2)).to(x.dtype)
+    scale = _step(hlo.maximum(-least, greatest), (high - low) / 2)
     zero_point = hlo.full([1], 128 if dtype == torch.uint8 else 0, torch.int64)
-    return hlo.maximum(hlo.widen(scale), eps).to(torch.float64), zero_point
+    return hlo.maximum(scale, eps).to(torch.float64), zero_point
 
 
 @rule(ops.convert_element_type.no_fuse)

@@ -1,0 +1,44 @@
+"""Saved programs. docs/saved-programs.md describes the folder."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fxhlo.archive import folder as native
+from fxhlo.archive import samples, torch_xla
+from fxhlo.archive.replacing import replacing
+from fxhlo.program import Program
+
+__all__ = ["load", "save"]
+
+
+def load(folder: str | os.PathLike[str], *, device: Any = None) -> Program:
+    """Open what `Program.save` wrote. This needs none of the model's code, and runs none from the folder."""
+    return Program(native.read(Path(folder)).lowered, device)
+
+
+def save(
+    program: Program,
+    folder: str | os.PathLike[str],
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    expected: Any,
+    format: str,
+    target_version: str | None,
+) -> None:
+    has_sample = args is not None or kwargs is not None
+    if format not in ("fxhlo", "torch-xla"):
+        raise ValueError(f'format must be "fxhlo" or "torch-xla", not {format!r}')
+    if expected is not None and not has_sample:
+        raise ValueError("expected outputs need the arguments that they are for")
+    if has_sample and format == "torch-xla":
+        raise ValueError("the torch-xla format has no place for a sample")
+    lowered = program._snapshot()
+    with replacing(Path(folder)) as draft:
+        if format == "torch-xla":
+            torch_xla.write(draft, lowered, target_version)
+        else:
+            copy = Program(lowered, program._runtime.device_choice)
+            sample = samples.make(copy, args, kwargs, expected) if has_sample else None
+            native.write(draft, lowered, sample, target_version)

@@ -1,0 +1,94 @@
+"""Writes and reads the files of a saved program."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+
+from fxhlo import modules
+from fxhlo.archive import calling, manifest, tensors
+from fxhlo.archive.replacing import located
+from fxhlo.archive.samples import Sample
+from fxhlo.archive.trees import DTYPES
+from fxhlo.lower import Lowered
+from fxhlo_maps.errors import ArchiveError
+from fxhlo_maps.hlo import dtype_name
+
+BYTECODE, TEXT = "module.mlirbc", "module.mlir"
+WEIGHTS, EXTRAS = "weights.safetensors", "extras.safetensors"
+SAMPLE = ("sample_inputs.safetensors", "sample_outputs.safetensors")
+
+
+class Saved(NamedTuple):
+    lowered: Lowered
+    sample: Sample | None
+
+
+def write(folder: Path, lowered: Lowered, sample: Sample | None, target_version: str | None) -> None:
+    contents = calling.encode(lowered)
+    (folder / BYTECODE).write_bytes(modules.portable(lowered.module, target_version))
+    (folder / TEXT).write_bytes(modules.text(lowered.module).encode())
+    in_state_dict = set(lowered.state_dict_names.values())
+    homes = {
+        name: None if tensor.is_meta else WEIGHTS if name in in_state_dict else EXTRAS
+        for name, tensor in lowered.weights.items()
+    }
+    for file in {WEIGHTS, *filter(None, homes.values())}:
+        tensors.write(folder / file, {name: lowered.weights[name] for name, home in homes.items() if home == file})
+    for file, side in zip(SAMPLE, sample or ()):
+        tensors.write(folder / file, side)
+    weights = {
+        name: {"file": homes[name], "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        for name, tensor in lowered.weights.items()
+    }
+    version = target_version or modules.newest_version()
+    manifest.write(folder, manifest.FORMAT, {"stablehlo_version": version, **contents, "weights": weights})
+
+
+def read(folder: Path) -> Saved:
+    try:
+        return _read(located(folder))
+    except (ArchiveError, OSError, SafetensorError) as error:
+        raise ArchiveError(f"cannot load {folder}: {error}") from error
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise ArchiveError(f"cannot load {folder}: {manifest.NAME} is malformed: {cause}") from error
+
+
+def _read(folder: Path) -> Saved:
+    if not folder.is_dir():
+        raise ArchiveError("it is not a folder" if folder.exists() else "there is no such folder")
+    contents = manifest.read(folder)
+    paths = {name: folder / name for name in contents["files"]}  # no other file has been checked
+    lowered = calling.decode(contents, _module(paths[BYTECODE], contents), _weights(paths, contents["weights"]))
+    if SAMPLE[0] not in paths:
+        return Saved(lowered, None)
+    sides = zip(SAMPLE, (lowered.signature.arguments, lowered.signature.results))
+    sample = (tensors.read(paths[file], {slot.name: slot.model_dtype for slot in slots}) for file, slots in sides)
+    return Saved(lowered, Sample(*sample))
+
+
+def _module(path: Path, contents: Mapping[str, Any]) -> Any:
+    saved, newest = contents["stablehlo_version"], modules.newest_version()
+    if modules.version_number(saved) > modules.version_number(newest):
+        raise ArchiveError(
+            f"its bytecode is StableHLO {saved}, and this jax reads up to {newest}; "
+            f'upgrade jax, or save it again with target_version="{newest}"'
+        )
+    try:
+        return modules.from_portable(path.read_bytes())
+    except ValueError:
+        raise ArchiveError(f"{BYTECODE} is not a StableHLO portable artifact") from None
+
+
+def _weights(paths: Mapping[str, Path], listed: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    dtypes = {name: DTYPES[entry["dtype"]] for name, entry in listed.items()}
+    files = {file: tensors.read(paths[file], dtypes) for file in {entry["file"] for entry in listed.values()} - {None}}
+    return {
+        name: files[entry["file"]][name]
+        if entry["file"] is not None
+        else torch.empty(entry["shape"], dtype=dtypes[name], device="meta")
+        for name, entry in listed.items()
+    }

@@ -1,0 +1,37 @@
+"""Tensors in safetensors files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from fxhlo import torch_internals as internals
+
+
+def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """safetensors has no complex128, so that goes as float64 with a last axis of two."""
+    owners: set[int] = set()
+    plain = {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        tensor = torch.view_as_real(tensor) if tensor.dtype == torch.complex128 else tensor
+        # It refuses tensors that share memory.
+        plain[name] = tensor.clone() if internals.storage_identity(tensor) in owners else tensor
+        owners.add(internals.storage_identity(plain[name]))
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(plain, path, metadata={"format": "pt"})
+    path.chmod(mode)  # it leaves a file that only its owner can read
+
+
+def read(path: Path, dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    """`dtypes` tells which tensors are complex128."""
+    return {
+        name: torch.view_as_complex(tensor) if _is_pairs(tensor, dtypes.get(name)) else tensor
+        for name, tensor in load_file(path, backend="pread").items()  # a mapped file could change under a program
+    }
+
+
+def _is_pairs(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    return (dtype, tensor.dtype, tensor.shape[-1:]) == (torch.complex128, torch.float64, (2,))
