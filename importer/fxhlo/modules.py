@@ -51,12 +51,16 @@ def portable(module: Any, target_version: str | None = None) -> bytes:
     return stablehlo.serialize_portable_artifact(copy, target_version or stablehlo.get_current_version())
 
 
-def _make_older(module: Any, version: str) -> None:
-    """Write out the ops that this version lacks, where StableHLO knows how, and name any that remains."""
+def check_version(version: str) -> None:
     oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
     is_version = isinstance(version, str) and re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version)
     if not (is_version and version_number(oldest) <= version_number(version) <= version_number(newest)):
         raise ValueError(f"target_version must be a StableHLO version from {oldest} to {newest}, not {version!r}")
+
+
+def _make_older(module: Any, version: str) -> None:
+    """Write out the ops that this version lacks, where StableHLO knows how, and name any that remains."""
+    check_version(version)
     try:
         run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
         run_passes(parse(to_bytes(module)), f"stablehlo-legalize-to-vhlo,vhlo-to-version{{target={version}}}")

@@ -12,6 +12,8 @@ from fxhlo_tools.terminal import Terminal
 COMMANDS = [
     "dump",
     "check",
+    "export",
+    "run",
     "ops",
 ]
 
@@ -47,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         command.add_arguments(subparser)
         subparser.add_argument("--debug", action="store_true", help="show tracebacks, and libraries' logs and warnings")
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, files_run={})
     return parser
 
 

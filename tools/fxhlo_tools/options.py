@@ -1,7 +1,13 @@
 """The flags that become options of `fxhlo.export`, for every subcommand that imports a model."""
 
 import argparse
+from pathlib import Path
 from typing import Any
+
+from fxhlo_tools.errors import UsageError
+
+# Those that shape the module, and so cannot apply to a saved one.
+IMPORT_FLAGS = ("checks", "weights", "quantization", "target")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--checks", action="store_true", default=None, help="check indices, divisors and assertions at run time"
     )
+    group.add_argument("--weights", choices=["arguments", "constants"], help="constants: bake them into the module")
+    group.add_argument(
+        "--quantization", choices=["arithmetic", "types"], help="types: give quantised tensors !quant.uniform types"
+    )
+    group.add_argument("--target", metavar="NAME", help="narrow, tiled, or file.py:name for a fxhlo.Target of your own")
 
 
 def from_call(call: argparse.Namespace) -> dict[str, Any]:
@@ -17,5 +28,48 @@ def from_call(call: argparse.Namespace) -> dict[str, Any]:
     options = {
         "device": call.device,
         "checks": call.checks,
+        "weights": call.weights,
+        "quantization": call.quantization,
+        "target": target(call),
     }
     return {name: value for name, value in options.items() if value is not None}
+
+
+def target(call: argparse.Namespace) -> Any:
+    if call.target is None:
+        return None
+    from fxhlo_maps.targets import TARGETS, Target
+
+    found = _in_file(call, "target") or TARGETS.get(call.target)
+    if not isinstance(found, Target):
+        raise UsageError(f"--target: {call.target} is not {', '.join(TARGETS)} or a fxhlo.Target named as file.py:name")
+    return found
+
+
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        metavar="NAME",
+        help="what runs the module: a PJRT platform, a plugin's .so file, interpreter, iree, or file.py:function",
+    )
+
+
+def backend(call: argparse.Namespace) -> Any:
+    if call.backend and call.device:
+        raise UsageError("give either --backend or --device, not both")
+    found = _in_file(call, "backend")
+    if found is not None and not callable(found):
+        raise UsageError(f"--backend: {call.backend} must be a function from a module's bytes and arrays to arrays")
+    return found or call.backend
+
+
+def _in_file(call: argparse.Namespace, flag: str) -> Any:
+    """What a flag names as `file.py:name`, or None if it has another form."""
+    file, _, name = (getattr(call, flag) or "").rpartition(":")
+    if not file.endswith(".py"):
+        return None
+    if not Path(file).is_file():
+        raise UsageError(f"--{flag}: there is no file {file}")
+    from fxhlo_tools.sources import python_file
+
+    return python_file.find(Path(file), name, call.files_run)

@@ -98,9 +98,9 @@ def check_writable(path: Path, source: str) -> None:
         raise UsageError(f"cannot write {path}: it is the model's own file")
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     """Replace the file in one step, so that a failure leaves the old one whole."""
-    data = _with_newline(text).encode()
+    data = content if isinstance(content, bytes) else _with_newline(content).encode()
     try:
         if path.exists() and not path.is_file():  # a device or a named pipe cannot be replaced
             path.write_bytes(data)

@@ -50,6 +50,17 @@ def make(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any]
 
 def run(program: Program, inputs: Mapping[str, torch.Tensor]) -> Tensors:
     """Call a program on copies of these inputs. A Python number goes in and comes out as a 0-d tensor."""
+    return _named_outputs(program, program(**arguments(program, inputs)))
+
+
+def outputs(program: Program, sample: Sample) -> Any:
+    """The sample's outputs in the model's own structure."""
+    known, structure = {**program._lowered.fixed_outputs, **sample.outputs}, program._lowered.structure
+    return structure.unflatten([known[name] for name in structure.output_names()])
+
+
+def arguments(program: Program, inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Copies of these inputs in the model's own structure, by parameter."""
     structure, slots = program._lowered.structure, input_slots(program)
     names = [slot.name for slot in slots]
     if set(names) != inputs.keys():
@@ -60,11 +71,10 @@ def run(program: Program, inputs: Mapping[str, torch.Tensor]) -> Tensors:
         is_number = slot.number is not None and tensor.dim() == 0
         values[slot.name] = tensor.item() if is_number else _laid_out(program, slot.name, tensor)
     leaves = (values[name] for name in structure.input_names())
-    parameters = {
+    return {
         name: tree.unflatten([next(leaves) for _ in range(tree.num_leaves)])
         for name, tree in structure.parameters.items()
     }
-    return _named_outputs(program, program(**parameters))
 
 
 def _laid_out(program: Program, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ import argparse
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from fxhlo_tools import flags, options, sources
 from fxhlo_tools.errors import FAILURE, SUCCESS, CommandError, UsageError
@@ -33,11 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also run the one module at these sizes of its dynamic axes, such as batch=3,length=40; repeatable",
     )
-    parser.add_argument(
-        "--backend",
-        metavar="NAME",
-        help="what runs the module: a PJRT platform, a plugin's .so file, interpreter, iree, or file.py:function",
-    )
+    options.add_backend(parser)
     parser.add_argument("--every-node", action="store_true", help="examine each node even if the outputs agree")
     group = parser.add_argument_group("findings")
     group.add_argument("--html", metavar="FILE", type=Path, help="write a page to explore; implies --every-node")
@@ -48,13 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
-    if call.backend and call.device:
-        raise UsageError("give either --backend or --device, not both")
     if call.html:
         check_writable(call.html, call.model)
     if call.reproducer and call.reproducer.exists() and not call.reproducer.is_dir():
         raise UsageError(f"cannot write the reproducer to {call.reproducer}: it is not a folder")
-    backend = _backend(call.backend)
+    backend = options.backend(call)
     model = sources.load(call, terminal)
     if not model.has_example:
         raise UsageError(f"{call.model} holds no example inputs to run; set its example_inputs and save it again")
@@ -89,16 +82,3 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         example = ",".join(f"{name}={size + 1}" for name, size in model.dynamic_sizes().items())
         terminal.note(f"Only the example's sizes were run. To try others, add for instance: --at {example}")
     return SUCCESS if report.ok else FAILURE
-
-
-def _backend(name: str | None) -> Any:
-    file, _, function = (name or "").rpartition(":")
-    if not file.endswith(".py"):
-        return name
-    if not Path(file).is_file():
-        raise UsageError(f"--backend: there is no file {file}")
-    from fxhlo_tools.sources import python_file
-
-    if not callable(backend := python_file.find(Path(file), function)):
-        raise UsageError(f"--backend: {name} must be a function from a module's bytes and arrays to arrays")
-    return backend

@@ -3,9 +3,11 @@
 import argparse
 import re
 from pathlib import Path
+from typing import Any
 
 from fxhlo_tools import extras, options, sources
-from fxhlo_tools.errors import SUCCESS
+from fxhlo_tools.errors import SUCCESS, UsageError
+from fxhlo_tools.sources import saved
 from fxhlo_tools.terminal import MLIR, Terminal, check_writable, write_file
 
 SUMMARY = "print a model as StableHLO"
@@ -14,6 +16,7 @@ examples:
   fxhlo dump model.pt2 -o model.mlir
   fxhlo dump net.py:build --dynamic x:0=batch --locations
   fxhlo dump hf:openai-community/gpt2 --size batch=1,length=128
+  fxhlo dump net.py:build --target tiled --weights constants --elide
   fxhlo dump net.py:build --dialect linalg"""
 
 
@@ -22,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_arguments(parser)
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="write to FILE, not to standard output")
     parser.add_argument("--locations", action="store_true", help="give each op its module path and source line")
+    parser.add_argument("--elide", action="store_true", help="leave out the values of large constants")
     parser.add_argument(
         "--dialect",
         choices=["stablehlo", "torch", "linalg"],
@@ -36,14 +40,18 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         check_writable(call.output, call.model)
     if call.dialect != "stablehlo":
         extras.require("torch_mlir", extra="torch-mlir", needed_by=f"--dialect {call.dialect}")
-    model = sources.load(call, terminal)
+    if call.elide and call.dialect != "stablehlo":
+        raise UsageError("--elide applies to the stablehlo dialect only")
+    program: Any = saved.load(call, terminal)[0] if saved.is_named(call) and call.dialect != "torch" else None
+    model = None if program else sources.load(call, terminal)
     with terminal.tracing(f"Importing {call.model}"):
         from fxhlo.integrations import torch_mlir
 
-        if call.dialect == "torch":
+        if model and call.dialect == "torch":
             text = torch_mlir.torch_dialect(model.exported(), locations=call.locations)
         else:
-            text = model.program(**options.from_call(call)).text(locations=call.locations)
+            program = model.program(**options.from_call(call)) if model else program
+            text = program.text(locations=call.locations, elide=call.elide)
         if call.dialect == "linalg":
             text = torch_mlir.linalg_dialect(text, locations=call.locations)
     if call.dialect == "linalg" and (left := sorted(set(re.findall(r"\bstablehlo\.\w+(?=[ (\"])", text)))):

@@ -5,14 +5,15 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fxhlo_tools import extras, flags
+from fxhlo_tools import extras, flags, options
 from fxhlo_tools.errors import UsageError
+from fxhlo_tools.sources import saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:
     from fxhlo_tools.model import Model
 
-FORMS = "a .pt2 file, file.py:function or hf:NAME"
+FORMS = "a .pt2 file, a saved folder, file.py:function or hf:NAME"
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
         "model",
         metavar="MODEL",
         nargs="?" if optional else None,
-        help="a .pt2 file from torch.export.save; file.py:function, which returns a module and its example inputs; "
+        help="a .pt2 file from torch.export.save; a folder from fxhlo export; "
+        "file.py:function, which returns a module and its example inputs; "
         "or hf:NAME, a transformers model on the Hugging Face Hub or in a folder",
     )
     group.add_argument(
@@ -49,6 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
 
 def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
     """The model that the call names, with `--dtype`, `--dynamic` and `--size` applied."""
+    if saved.is_named(call):
+        raise UsageError(f"{call.model} is a saved program, which holds no PyTorch model; dump, export and run take it")
+    options.target(call)  # first, since its file may define ops that the model holds
     model = _open(call, terminal)
     if call.dynamic:
         if model.dynamic_shapes is not None:
@@ -73,7 +78,7 @@ def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
         with terminal.progress(f"Loading {call.model}"):
             from fxhlo_tools.sources import python_file
 
-            model = python_file.load(path, match[2], call.dtype)
+            model = python_file.load(path, match[2], call.dtype, call.files_run)
     else:
         path = _existing_file(call.model)
         with terminal.progress(f"Loading {call.model}"):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib import util
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,8 +21,20 @@ from fxhlo_tools.sources import pt2
 RETURNS = "(module, args), (module, args, kwargs) or (module, args, kwargs, dynamic_shapes)"
 
 
-def find(path: Path, name: str) -> Any:
-    """Run the file and return what it calls `name`."""
+def find(path: Path, name: str, files_run: dict[Path, ModuleType]) -> Any:
+    """What the file calls `name`. It runs once for each command, so that a model and a target can share its ops."""
+    if path.resolve() not in files_run:
+        files_run[path.resolve()] = _run(path)
+    module = files_run[path.resolve()]
+    if not hasattr(module, name):
+        functions = {key: value for key, value in vars(module).items() if inspect.isfunction(value)}
+        own = [key for key, function in functions.items() if function.__module__ == module.__name__]
+        raise UsageError(f"{path} defines no {name}" + (f"; its functions are {', '.join(own)}" if own else ""))
+    return getattr(module, name)
+
+
+def _run(path: Path) -> ModuleType:
+    torch.manual_seed(0)  # so that random weights and inputs, and with them the verdict, are the same on each run
     # As for a script, its neighbours can be imported, now or in the middle of `forward`.
     sys.path.insert(0, str(path.resolve().parent))
     # Dataclasses and pickle look a class's module up by name. A file called random.py must not replace the real one.
@@ -37,17 +50,11 @@ def find(path: Path, name: str) -> Any:
         raise CommandError(f"{path} exits when it is imported; put that under `if __name__ == '__main__'`") from error
     finally:
         sys.argv = arguments
-    if not hasattr(module, name):
-        own = [
-            key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == module_name
-        ]
-        raise UsageError(f"{path} defines no {name}" + (f"; its functions are {', '.join(own)}" if own else ""))
-    return getattr(module, name)
+    return module
 
 
-def load(path: Path, name: str, dtype: str | None) -> Model:
-    torch.manual_seed(0)  # so that random weights and inputs, and with them the verdict, are the same on each run
-    function = find(path, name)
+def load(path: Path, name: str, dtype: str | None, files_run: dict[Path, ModuleType]) -> Model:
+    function = find(path, name, files_run)
     try:
         inspect.signature(function).bind()
     except TypeError:

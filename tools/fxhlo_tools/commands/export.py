@@ -1,0 +1,83 @@
+"""`fxhlo export`"""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fxhlo_tools import options, sources
+from fxhlo_tools.errors import SUCCESS, UsageError
+from fxhlo_tools.sources import saved
+from fxhlo_tools.terminal import Terminal
+
+if TYPE_CHECKING:
+    import fxhlo
+    from fxhlo_tools.model import Model
+
+SUMMARY = "save a model's StableHLO and weights to a folder"
+EXAMPLES = """\
+examples:
+  fxhlo export model.pt2 -o saved
+  fxhlo export hf:openai-community/gpt2 --dynamic batch,length --sample -o gpt2
+  fxhlo export gpt2 --size batch=1,length=128 --target-version 1.0.0 -o gpt2-static
+  fxhlo export net.py:build --format torch-xla -o for-torch-xla"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sources.add_arguments(parser)
+    options.add_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="FOLDER", type=Path, required=True, help="a new or empty folder, or an earlier save"
+    )
+    parser.add_argument(
+        "--format", choices=["fxhlo", "torch-xla"], default="fxhlo", help="torch-xla: what torch_xla's loader reads"
+    )
+    parser.add_argument("--target-version", metavar="X.Y.Z", help="write bytecode for this older StableHLO")
+    parser.add_argument("--sample", action="store_true", help="also save the example inputs and eager's outputs")
+
+
+def run(call: argparse.Namespace, terminal: Terminal) -> int:
+    if call.sample and (call.format != "fxhlo" or saved.is_named(call)):
+        raise UsageError("--sample needs a PyTorch model, and the fxhlo format")
+    with terminal.progress("Loading torch"):
+        import fxhlo
+        from fxhlo import modules
+        from fxhlo.archive.replacing import check_destination
+    try:
+        check_destination(call.output)
+        if call.target_version is not None:
+            modules.check_version(call.target_version)
+    except (fxhlo.ArchiveError, ValueError) as error:
+        raise UsageError(str(error)) from error
+
+    sample: dict[str, Any] = {}
+    if saved.is_named(call):
+        program, kept = saved.load(call, terminal)
+        if kept and call.format == "fxhlo":
+            from fxhlo.archive import samples
+
+            sample = {"kwargs": samples.arguments(program, kept.inputs), "expected": samples.outputs(program, kept)}
+    else:
+        model = sources.load(call, terminal)
+        if call.sample and not model.has_example:
+            raise UsageError(f"{call.model} holds no example inputs to save")
+        with terminal.tracing(f"Importing {call.model}"):
+            program = model.program(**options.from_call(call))
+            if call.sample:
+                sample = {"args": model.args, "kwargs": model.kwargs, "expected": _eager_outputs(model, program)}
+    with terminal.progress(f"Saving {call.output}"):
+        program.save(call.output, **sample, format=call.format, target_version=call.target_version)
+    return SUCCESS
+
+
+def _eager_outputs(model: "Model", program: "fxhlo.Program") -> Any:
+    """None for a model that draws random numbers: the module draws others, so its own outputs are saved."""
+    from torch.export import ExportedProgram
+
+    from fxhlo.checking import eager
+
+    if "random_state" in program.signature.state:
+        return None
+    module = model.module.module() if isinstance(model.module, ExportedProgram) else model.module
+    args, kwargs = eager.cloned((model.args, model.kwargs))
+    with eager.as_exported():
+        return module(*args, **kwargs)

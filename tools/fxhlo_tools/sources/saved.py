@@ -1,0 +1,43 @@
+"""A folder that `fxhlo export` or `Program.save` wrote."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fxhlo_tools import options
+from fxhlo_tools.errors import UsageError
+from fxhlo_tools.terminal import Terminal
+
+if TYPE_CHECKING:
+    import fxhlo
+    from fxhlo.archive.samples import Sample
+
+
+def is_named(call: argparse.Namespace) -> bool:
+    """A folder that has lost its manifest counts too, so that the error says what is missing."""
+    path = Path(call.model)
+    try:
+        if not path.exists():
+            return path.with_name(f".{path.name}.fxhlo-previous").is_dir()
+        return any((path / name).is_file() for name in ("manifest.json", "module.mlirbc"))
+    except (OSError, ValueError):
+        return False
+
+
+def load(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:
+    """`--size` fixes named sizes. The sample is given if it still applies."""
+    for flag in ("dynamic", "dtype", *options.IMPORT_FLAGS):
+        if getattr(call, flag):
+            raise UsageError(f"{call.model} is already imported, so --{flag} cannot change it")
+    with terminal.progress(f"Loading {call.model}"):
+        import fxhlo
+        from fxhlo.archive import folder
+
+        try:
+            lowered, sample = folder.read(Path(call.model))
+            program = fxhlo.Program(lowered, call.device)
+            if sizes := {str(name): size for given in call.size for name, size in given.items()}:
+                return program.specialize(**sizes), None
+        except (fxhlo.ArchiveError, fxhlo.InputError) as error:
+            raise UsageError(str(error)) from error
+    return program, sample
