@@ -60,7 +60,7 @@ def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **optio
 
 
 def import_captured(captured: capture.Captured, options: Options) -> Program:
-    return Program(lower(captured, options), options.device)
+    return Program(lower(captured, options), options.placement)
 
 
 def _is_typed_aten(node: Node) -> bool:

@@ -13,6 +13,7 @@ from fxhlo_maps import decompositions, schemas
 from fxhlo_maps.calling import Rule
 from fxhlo_maps.rules import RULES
 from fxhlo_maps.rules.quantized import TYPED_RULES
+from fxhlo_maps.rules.shortcuts import SHORTCUTS
 from fxhlo_maps.schemas import Op
 from fxhlo_maps.targets import Target
 
@@ -37,6 +38,8 @@ class Lowerings:
         named = [*options.composites, *options.bundle.composites]
         self.composite_classes = [entry for entry in named if isinstance(entry, type)]
         self.composite_ops = {op for entry in named if not isinstance(entry, type) for op in schemas.overloads(entry)}
+        replaced = {*self.user_rules, *self.user_decompositions, *self.composite_ops}
+        self._detours = {shortcut for op in replaced for shortcut in SHORTCUTS.get(op, ())}
         # See passes/adapt.py.
         self.open_calls: set[str] = set()
         self.inlined_weights: set[str] = set()
@@ -51,7 +54,7 @@ class Lowerings:
 
     def candidates(self, op: Op) -> Iterator[Rule | Decomposition]:
         """The ways to lower an op, best first. Each may decline a call by returning NotImplemented."""
-        for table in (self.user_rules, self.user_decompositions, RULES):
+        for table in (self.user_rules, self.user_decompositions, {} if op in self._detours else RULES):
             if op in table:
                 yield table[op]
         if schemas.op_name(op) in RULES:

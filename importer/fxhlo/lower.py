@@ -46,6 +46,7 @@ class Lowered:
 
 def lower(captured: Captured, options: Options) -> Lowered:
     with Builder().active() as builder:
+        builder.examples = captured.facts.examples
         builder.narrow = options.bundle.narrow
         lowered = _Main(captured, options, builder).build()
         remove_unused_composites(lowered.module)

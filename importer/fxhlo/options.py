@@ -1,11 +1,13 @@
 """The options of one import."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
+from fxhlo.pjrt import Device
 from fxhlo_maps import schemas
 from fxhlo_maps.calling import Rule
 from fxhlo_maps.schemas import Op
@@ -26,6 +28,7 @@ class Options:
     quantization: Literal["arithmetic", "types"] | None = None
     target: Target | str | None = None
     device: Any = None
+    cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.target, Target | None) or (isinstance(self.target, str) and self.target in TARGETS)):
@@ -37,6 +40,11 @@ class Options:
             object.__setattr__(self, name, choice)
         _check_tables(self)
         _check_tables(self.bundle)
+
+    @property
+    def placement(self) -> Any:
+        """Where a program runs, as `Program` takes it."""
+        return self.device if self.cache is None else Device(self.device, self.cache)
 
     @property
     def bundle(self) -> Target:

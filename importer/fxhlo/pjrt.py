@@ -1,17 +1,20 @@
 """One PJRT device: compiling for it, and moving tensors to and from it. The one file that uses jax's private API."""
 
 import functools
+import os
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 import torch
 from jax.extend import backend
 from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from fxhlo.compilation_cache import CompilationCache
 from fxhlo.modules import without_quantized_types
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
@@ -46,12 +49,29 @@ def plugin_device(path: str) -> Any:
 
 
 class Device:
-    def __init__(self, choice: Any) -> None:
+    def __init__(self, choice: Any, cache: str | os.PathLike[str] | None = None) -> None:
         self.device = find_device(choice)
+        self.cache = None if cache is None else CompilationCache(cache)
         self.is_host = self.device.platform == "cpu"
 
     def compile(self, module: bytes) -> Any:
         options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=EXACT)
+        if self.cache is None:
+            return self._compile(module, options)
+        client, path = self.device.client, self.cache.path([module, self._toolchain().encode()])
+        if stored := self.cache.read(path):
+            return client.deserialize_executable(stored, [self.device], options)
+        executable = self._compile(module, options)
+        self.cache.write(path, lambda: client.serialize_executable(executable))
+        return executable
+
+    def _toolchain(self) -> str:
+        """All but the module that decides the machine code. On the CPU, the topology names the processor's features."""
+        topology = xla_client.get_topology_for_devices([self.device]).fingerprint()
+        versions = jaxlib.__version__, self.device.client.platform_version
+        return repr((versions, topology, self.device.device_kind, self.device.id, EXACT, os.environ.get("XLA_FLAGS")))
+
+    def _compile(self, module: bytes, options: Any) -> Any:
         try:
             return self.device.client.compile_and_load(without_quantized_types(module), [self.device], options)
         except RuntimeError as error:

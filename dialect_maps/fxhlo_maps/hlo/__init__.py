@@ -153,5 +153,6 @@ from fxhlo_maps.hlo.symbols import (
     resolved,
     size_argument,
     size_vector,
+    traced_as_one,
 )
 from fxhlo_maps.hlo.value import Operand, Scalar, Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -78,6 +78,7 @@ class Builder:
             self.main = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self.module.body))
             self.scope = self.top = Scope(self.main.regions[0].blocks.append())
         self.site = Site()
+        self.examples: Mapping[sympy.Symbol, int] = {}  # the sizes in the call that was traced
         self.guards: dict[Condition, Guard] = {}
         # Arguments that turn out to be needed. `finish` puts them wherever its caller lists them.
         self.size_arguments: dict[sympy.Expr, Value] = {}

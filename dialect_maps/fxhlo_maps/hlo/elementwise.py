@@ -8,6 +8,7 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import emit
+from fxhlo_maps.hlo.channels import pointwise
 from fxhlo_maps.hlo.dtypes import TensorType, is_integer, widened
 from fxhlo_maps.hlo.value import Operand, Value
 
@@ -23,13 +24,13 @@ def same_dtype(*operands: Operand) -> list[Value]:
 
 
 def _unary(name: str) -> Callable[[Value], Value]:
-    return lambda x: emit(name, [x], x.type)
+    return lambda x: pointwise(name, [x], x.dtype)
 
 
 def _binary(name: str, for_bool: str | None = None) -> Callable[[Operand, Operand], Value]:
     def apply(a: Operand, b: Operand) -> Value:
         x, y = hlo.broadcast_together(*same_dtype(a, b))
-        return emit(for_bool if for_bool and x.dtype == torch.bool else name, [x, y], x.type)
+        return pointwise(for_bool if for_bool and x.dtype == torch.bool else name, [x, y], x.dtype)
 
     return apply
 
@@ -87,7 +88,7 @@ def log2(x: Value) -> Value:
 
 
 def abs(x: Value) -> Value:
-    return emit("abs", [x], TensorType(x.shape, x.dtype.to_real())) if x.dtype.is_signed else x
+    return pointwise("abs", [x], x.dtype.to_real()) if x.dtype.is_signed else x
 
 
 def real(x: Value) -> Value:
@@ -122,12 +123,12 @@ def is_nan(x: Value) -> Value:
 def compare(a: Operand, b: Operand, direction: str) -> Value:
     x, y = hlo.broadcast_together(*same_dtype(a, b))
     attribute = f"#stablehlo<comparison_direction {direction}>"
-    return emit("compare", [x, y], TensorType(x.shape, torch.bool), comparison_direction=attribute)
+    return pointwise("compare", [x, y], torch.bool, comparison_direction=attribute)
 
 
 def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
     condition, x, y = hlo.broadcast_together(condition, *same_dtype(then, otherwise))
-    return emit("select", [condition, x, y], x.type)
+    return pointwise("select", [condition, x, y], x.dtype)
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
@@ -152,7 +153,7 @@ def convert(x: Value, dtype: torch.dtype) -> Value:
         x = convert(x, torch.int32)  # eager wraps around where XLA would saturate
     elif dtype.is_complex and not x.dtype.is_complex:
         return complex(convert(x, dtype.to_real()), 0)
-    return emit("convert", [x], TensorType(x.shape, dtype))
+    return pointwise("convert", [x], dtype)
 
 
 def widen(x: Value) -> Value:

@@ -26,12 +26,19 @@ def common_size(a: Size, b: Size) -> Size:
     return b if isinstance(b, int) else a
 
 
+def _stretches(size: Size, to: Size) -> bool:
+    return size == 1 or (size != to and hlo.traced_as_one(size) and not hlo.traced_as_one(to))
+
+
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
-            if size != 1:
-                result[axis] = size if result[axis] == 1 else common_size(result[axis], size)
+            if size != 1 and size != result[axis]:
+                if _stretches(result[axis], size):
+                    result[axis] = size
+                elif not _stretches(size, result[axis]):
+                    result[axis] = common_size(result[axis], size)
     return tuple(result)
 
 
@@ -51,13 +58,16 @@ def broadcast_in_dim(x: Value, shape: Sequence[Size], axes: Iterable[int]) -> Va
     shape, axes = _shape(shape), list(axes)
     if x.shape == shape and axes == sorted(axes):
         return x
-    x = with_shape(x, [size if size == 1 else shape[axis] for size, axis in zip(x.shape, axes, strict=True)])
+    x = with_shape(x, [1 if _stretches(size, shape[axis]) else shape[axis] for size, axis in zip(x.shape, axes, strict=True)])
     if x.shape == shape and axes == sorted(axes):
         return x
     result, placement = TensorType(shape, x.dtype), array_attribute(axes)
     if sizes.is_static(shape):
-        return emit("broadcast_in_dim", [x], result, broadcast_dimensions=placement)
-    return emit("dynamic_broadcast_in_dim", [x, hlo.size_vector(shape)], result, broadcast_dimensions=placement)
+        spread = emit("broadcast_in_dim", [x], result, broadcast_dimensions=placement)
+    else:
+        spread = emit("dynamic_broadcast_in_dim", [x, hlo.size_vector(shape)], result, broadcast_dimensions=placement)
+    spread.broadcast_from = x, axes
+    return spread
 
 
 def with_shape(x: Value, shape: Sequence[Size]) -> Value:
@@ -97,8 +107,16 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
     order = list(order)
     if order == list(range(x.rank)):
         return x
-    result = TensorType(tuple(x.shape[axis] for axis in order), x.dtype)
-    return emit("transpose", [x], result, permutation=array_attribute(order))
+    if x.transposed_from:
+        source, earlier = x.transposed_from
+        return transpose(source, [earlier[axis] for axis in order])
+    shape = tuple(x.shape[axis] for axis in order)
+    if x.broadcast_from and x.broadcast_from[0].rank <= 1:
+        source, axes = x.broadcast_from
+        return broadcast_in_dim(source, shape, map(order.index, axes))
+    result = emit("transpose", [x], TensorType(shape, x.dtype), permutation=array_attribute(order))
+    result.transposed_from = x, order
+    return result
 
 
 def move_axis(x: Value, source: int, destination: int) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo import channels, sizes
 from fxhlo_maps.hlo.builder import array_attribute, emit, listed
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.reductions import padding_attribute, window_count
@@ -70,13 +70,22 @@ def convolution(
         x = hlo.pad(x, 0, low, high, [0, 0, *(gap - 1 for gap in input_dilations)])
         padding, input_dilations = [(0, 0)] * len(strides), [1] * len(strides)
     spread = [sizes.plain((size - 1) * gap + 1) for size, gap in zip(x.shape[2:], input_dilations)]
-    space = map(window_count, spread, kernel.shape[2:], strides, padding, dilations)
+    space = list(map(window_count, spread, kernel.shape[2:], strides, padding, dilations))
+    batch, outputs = sizes.floor_divide(x.shape[0], batch_groups), kernel.shape[0]
+    x = channels.channels_last(x)
+    mixes_channels_only = groups == batch_groups == 1 and {*kernel.shape[2:], *input_dilations} == {1}
+    if mixes_channels_only and not any(map(any, padding)):
+        for axis, (count, stride) in enumerate(zip(space, strides), 1):
+            x = hlo.slice_axis(x, axis, 0, count, stride)
+        pixels = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
+        mixed = matmul(pixels, hlo.transpose(hlo.reshape(kernel, kernel.shape[:2]), [1, 0]), dtype)
+        return channels.channels_first(hlo.reshape(mixed, [batch, *space, outputs]))
     axes = "".join(f", {axis}" for axis in range(len(strides)))
-    return emit(
+    result = emit(
         "convolution",
         [x, kernel],
-        TensorType((sizes.floor_divide(x.shape[0], batch_groups), kernel.shape[0], *space), dtype or x.dtype),
-        dimension_numbers=f"#stablehlo.conv<[b, f{axes}]x[o, i{axes}]->[b, f{axes}]>",
+        TensorType((batch, *space, outputs), dtype or x.dtype),
+        dimension_numbers=f"#stablehlo.conv<[b{axes}, f]x[o, i{axes}]->[b{axes}, f]>",
         window_strides=array_attribute(strides),
         padding=padding_attribute(padding),
         lhs_dilation=array_attribute(input_dilations),
@@ -85,6 +94,7 @@ def convolution(
         batch_group_count=f"{batch_groups} : i64",
         precision_config=_precision(),
     )
+    return channels.channels_first(result)
 
 
 def cholesky(a: Value) -> Value:

@@ -1,11 +1,12 @@
 """Ops that combine the elements along axes: reduce, windows, running totals and sort."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo import channels, sizes
 from fxhlo_maps.hlo.builder import Region, array_attribute, emit_many, listed
 from fxhlo_maps.hlo.dtypes import TensorType, highest, lowest
 from fxhlo_maps.hlo.value import Operand, Value
@@ -67,7 +68,16 @@ def reduce_window(
     """Reduce each window of a static size, padding with the identities. Every list has one entry for each axis."""
     rank = values[0].rank
     strides, dilations, padding = strides or [1] * rank, dilations or [1] * rank, padding or [(0, 0)] * rank
-    starts = _identities(values, identities)
+    if channels.any_channels_last(values):
+        lists = ([each[axis] for axis in channels.last_order(rank)] for each in (window, strides, padding, dilations))
+        results = _reduce_window(list(map(channels.channels_last, values)), identities, combine, *lists)
+        return list(map(channels.channels_first, results))
+    return _reduce_window(values, identities, combine, window, strides, padding, dilations)
+
+
+def _reduce_window(values: Sequence[Value], identities: Sequence[Operand], combine: Combine, *lists: Any) -> list[Value]:
+    window, strides, padding, dilations = lists
+    rank, starts = values[0].rank, _identities(values, identities)
     padding = [(sizes.plain(low), sizes.plain(high)) for low, high in padding]
     if not all(map(sizes.is_static, padding)):
         values = [hlo.pad(value, start, *zip(*padding)) for value, start in zip(values, starts)]

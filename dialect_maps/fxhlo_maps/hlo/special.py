@@ -13,7 +13,8 @@ from jax.extend.mlir import ir
 
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
-from fxhlo_maps.hlo.builder import current, emit, run_passes
+from fxhlo_maps.hlo.builder import current, run_passes
+from fxhlo_maps.hlo.channels import pointwise
 from fxhlo_maps.hlo.dtypes import DTYPES, TensorType
 from fxhlo_maps.hlo.value import Operand, Value
 
@@ -60,8 +61,7 @@ def _expanded(name: str) -> Callable[..., Value]:
             return apply(*(value.to(hlo.stored(dtype)) for value in values)).to(dtype)
         for step in _expansion(name, len(values), values[0].dtype):
             inputs = hlo.broadcast_together(*(values[position] for position in step.operands))
-            shape = inputs[0].shape if inputs else ()
-            values.append(emit(step.name, inputs, TensorType(shape, step.dtype), **step.attributes))
+            values.append(pointwise(step.name, inputs, step.dtype, **step.attributes))
         return values[-1]
 
     return apply

@@ -64,6 +64,11 @@ def resolved(expression: Any) -> Any:
     return sizes.plain(expression.xreplace(aliases)) if aliases else expression
 
 
+def traced_as_one(size: Size) -> bool:
+    """Whether a size was 1 in the example. One such as `min(n, 1)` is symbolic, and broadcasts all the same."""
+    return sizes.substituted(size, current().examples) == 1
+
+
 def depends_on_data(*expressions: object) -> bool:
     symbols = sizes.symbols_in(*map(resolved, expressions))
     return any(isinstance(current().scope.symbols.get(symbol), Value) for symbol in symbols)

@@ -75,9 +75,14 @@ def stored_batch_norm(
     *,
     out: list[TensorType],
 ) -> list[Value]:
-    """One scale and one shift for each channel. On the CPU, eager returns empty statistics."""
-    mean, inverse_deviation = mean.to(x.dtype), hlo.rsqrt(variance.to(x.dtype) + eps)
+    """On the CPU, eager returns empty statistics."""
+    statistics = mean.to(x.dtype), hlo.rsqrt(variance.to(x.dtype) + eps)
+    returned = [hlo.slice_axis(each, 0, 0, kind.shape[0]) for each, kind in zip(statistics, out[1:])]
+    return [scaled_and_shifted(x, weight, bias, *statistics), *returned]
+
+
+def scaled_and_shifted(x: Value, weight: Value | None, bias: Value | None, mean: Value, inverse_deviation: Value) -> Value:
+    """Batch norm, folded to one scale and one shift for each channel."""
     scale = inverse_deviation if weight is None else inverse_deviation * weight.to(x.dtype)
-    shift = -(mean * scale) if bias is None else bias.to(x.dtype) - mean * scale
-    statistics = [hlo.slice_axis(each, 0, 0, kind.shape[0]) for each, kind in zip((mean, inverse_deviation), out[1:])]
-    return [_affine(x, scale, shift, 1), *statistics]
+    centre = mean.to(x.dtype) * scale
+    return _affine(x, scale, -centre if bias is None else bias.to(x.dtype) - centre, 1)

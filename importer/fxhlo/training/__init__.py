@@ -52,4 +52,4 @@ def export_training_step(
     with trace.recording():
         loss, gradients = trace.differentiate(traced.parameters)
         traced.record_update(trace.recorder, gradients)
-    return TrainingStep(lower(trace.captured(loss), settings), settings.device, traced)
+    return TrainingStep(lower(trace.captured(loss), settings), settings.placement, traced)

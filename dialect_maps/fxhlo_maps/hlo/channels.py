@@ -1,0 +1,42 @@
+"""Keeps images channels-last between convolutions, which is how back ends multiply fastest.
+
+Rules see torch's order of axes. A convolution's result is the transpose of a channels-last value, and the ops here work
+on that value and transpose their own result. Each transpose then cancels against the next convolution's.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxhlo_maps import hlo
+from fxhlo_maps.hlo.builder import emit
+from fxhlo_maps.hlo.dtypes import TensorType
+from fxhlo_maps.hlo.value import Value
+
+
+def last_order(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def channels_last(x: Value) -> Value:
+    return hlo.transpose(x, last_order(x.rank))
+
+
+def channels_first(x: Value) -> Value:
+    return hlo.move_axis(x, -1, 1)
+
+
+def any_channels_last(values: Sequence[Value]) -> bool:
+    return any(
+        x.transposed_from and x.rank > 3 and x.transposed_from[1] == [0, x.rank - 1, *range(1, x.rank - 1)]
+        for x in values
+    )
+
+
+def pointwise(name: str, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:
+    """Emit an elementwise op on operands of one shape."""
+    if operands and len(operands[0].shape) > 3 and any_channels_last(operands):
+        operands = [channels_last(x) for x in operands]
+        return channels_first(emit(name, operands, TensorType(operands[0].shape, dtype), **attributes))
+    return emit(name, operands, TensorType(operands[0].shape if operands else (), dtype), **attributes)

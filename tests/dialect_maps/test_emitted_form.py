@@ -1,0 +1,52 @@
+"""The forms that make a module quick: what is folded away, and what stays channels-last."""
+
+import torch
+from support import assert_matches_eager, assert_same
+from torch import nn
+from torch.export import Dim
+
+import fxhlo
+
+aten = torch.ops.aten
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.GELU(), nn.MaxPool2d(3, 2, 1))
+        self.body = nn.Sequential(nn.Conv2d(4, 5, 1), nn.ReLU(), nn.Conv2d(5, 6, 3, 2, 1))
+        self.skip = nn.Conv2d(4, 6, 1, 2)
+        nn.init.normal_(self.stem[1].running_mean)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return (self.body(x) + self.skip(x)).relu()
+
+
+def test_images_stay_channels_last_and_pointwise_convolutions_are_products():
+    calls = [(torch.randn(2, 3, *size),) for size in ((18, 19), (24, 21))]
+    program = assert_matches_eager(Residual().eval(), *calls, dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},))
+    counts = program.op_counts()
+    assert (counts["stablehlo.convolution"], counts["stablehlo.dot_general"]) == (2, 2)
+    assert counts["stablehlo.transpose"] == 4  # the input, the output and the two matrices
+
+
+def test_repeated_dead_and_cancelling_ops_leave_nothing():
+    def model(x):
+        x.cos()
+        return x.sin() + x.permute(1, 2, 0).permute(2, 0, 1).sin()
+
+    assert assert_matches_eager(model, (torch.randn(2, 3, 4),)).op_counts() == {"stablehlo.sine": 1, "stablehlo.add": 1}
+
+
+def test_replacing_the_op_behind_a_shortcut_takes_effect():
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.LayerNorm(3)), torch.randn(1, 2, 3)
+    table = {aten.convolution: lambda x, *_: -x, aten.native_layer_norm: lambda x, *rest: aten.native_layer_norm(x, *rest[:3], 1.0)}
+    assert_same(fxhlo.export(model, (x,), decompositions=table)(x), nn.functional.layer_norm(-x, [3], eps=1.0))
+
+
+def test_a_symbolic_size_that_is_always_one_broadcasts():
+    def model(x):
+        return x + x[:1].narrow(0, 0, 1 - torch.sym_max(0, 1 - x.shape[0]))
+
+    assert_matches_eager(model, (torch.randn(3, 2),), (torch.randn(5, 2),), dynamic_shapes=({0: Dim.AUTO},))
