@@ -1,0 +1,67 @@
+"""What a call costs beyond its arithmetic: token-by-token decoding, and a program of one op."""
+
+import argparse
+import functools
+import runpy
+from pathlib import Path
+
+import jax
+import torch
+
+import fxhlo
+from tools.bench import models
+from tools.bench.measuring import Figures, interleaved, per_call, timed
+
+_EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
+_PROMPT, _NEW_TOKENS, _CACHE_LENGTH = list(range(100, 116)), 32, 128
+
+
+def measure_decoding(call: argparse.Namespace) -> Figures:
+    """Tokens a second for SmolLM2 at batch 1, with both sides on transformers' static cache."""
+    example = runpy.run_path(str(_EXAMPLE))
+    model = models.load("SmolLM2-135M", not call.random_weights).to(call.device)
+    with torch.device(call.device):
+        decoder = example["with_static_cache"](model, _CACHE_LENGTH)
+        program = example["import_decoder"](decoder, _CACHE_LENGTH)
+        tokens = example["generate"](program, _PROMPT, _NEW_TOKENS)
+        if tokens != example["generate"](decoder, _PROMPT, _NEW_TOKENS):
+            raise AssertionError("fxhlo and eager generate different tokens")
+        steps = [
+            dict(input_ids=torch.tensor([[token]]), cache_position=torch.tensor([position]))
+            for position, token in enumerate(tokens, len(_PROMPT))
+        ]
+
+    def step_time(function: fxhlo.Program) -> float:
+        return timed(lambda: [int(function(**step).argmax()) for step in steps])[0] / len(steps)
+
+    seconds = interleaved({"fxhlo": lambda: step_time(program), "eager": lambda: step_time(decoder)}, 5)
+    runtime = program._runtime
+    memory = runtime.executables.get(runtime.bind((), steps[0])[2], lambda: None).get_compiled_memory_stats()
+    return {
+        "tokens_per_second": {tool: 1 / step for tool, step in seconds.items()},
+        "state_bytes": sum(program.weights[name].nbytes for name in program.signature.state),
+        "updated_in_place_bytes": memory.alias_size_in_bytes,
+        "scratch_bytes": memory.temp_size_in_bytes,
+    }
+
+
+def measure_overhead(call: argparse.Namespace) -> Figures:
+    """Seconds for one call of `x + 1` on 16 numbers, up to the finished result."""
+    x = torch.ones(16, device=call.device)
+    program, jitted, array = fxhlo.export(lambda x: x + 1, (x,)), jax.jit(lambda x: x + 1), jax.numpy.ones(16)
+    calls = {
+        "fxhlo": lambda: program(x),
+        "jax.jit on a JAX array": lambda: jitted(array).block_until_ready(),
+        "jax.jit from and to a tensor": lambda: torch.from_dlpack(jitted(jax.dlpack.from_dlpack(x))),
+    }
+    if not program(x).equal(calls["jax.jit from and to a tensor"]()):
+        raise AssertionError("fxhlo and JAX disagree")
+    return interleaved({name: functools.partial(per_call, work, 0.05) for name, work in calls.items()}, 15)
+
+
+def measure_peak(call: argparse.Namespace) -> Figures:
+    """Floating-point operations a second in one large float32 matrix product, the most that a model could reach."""
+    size = 2048 if call.device == "cpu" else 8192
+    x = torch.randn(size, size, device=call.device)
+    program = fxhlo.export(torch.matmul, (x, x))
+    return {"operations_per_second": 2 * size**3 / min(timed(lambda: program(x, x))[0] for _ in range(10))}
