@@ -1,21 +1,15 @@
 """`checks=True`, and the check of token ids that needs no option."""
 
-import inspect
-
 import pytest
 import torch
 from torch._higher_order_ops import scan, while_loop
 
 import fxhlo
 from fxhlo import backends
+from faults import source_of
 from support import assert_matches_eager
 
 CHECKS = {"checks": True}
-
-
-def line_of(function, text):
-    lines, first = inspect.getsourcelines(function)
-    return first + next(index for index, line in enumerate(lines) if text in line)
 
 
 class Risky(torch.nn.Module):
@@ -49,7 +43,7 @@ def test_each_kind_of_failure_names_its_op_and_line():
         with pytest.raises(fxhlo.InputError) as raised:
             program(*risky_arguments(**changes))
         assert str(raised.value).startswith(message)
-        assert f"{__file__}:{line_of(Risky.forward, code)}\n" in str(raised.value)
+        assert f"{source_of(Risky.forward, code)}\n" in str(raised.value)
 
 
 def test_the_status_is_the_last_result_and_only_on_request():
@@ -132,3 +126,13 @@ def test_token_ids_are_checked_without_the_option():
     for bad in (10, -1):
         with pytest.raises(fxhlo.InputError, match=rf"ids: the id {bad} is out of range .* 10 rows"):
             program(*arguments(3, bad))
+
+
+def test_a_composite_keeps_its_results_and_is_still_checked():
+    options = CHECKS | {"composites": [torch.ops.aten.index_select]}
+    x = torch.arange(3.0)
+    program = assert_matches_eager(lambda x, index: x.index_select(0, index), (x, torch.tensor([2])), options=options)
+    assert "(tensor<3xf32>, tensor<1xi64>) -> tensor<1xf32>" in program.text()
+    assert program.op_counts()["stablehlo.gather"] == 1
+    with pytest.raises(fxhlo.InputError, match="out of range"):
+        program(x, torch.tensor([3]))

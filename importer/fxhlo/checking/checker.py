@@ -84,7 +84,6 @@ class _Checker:
         self.outputs: list[OutputResult] = []
 
     def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.program._runtime.bind(args, kwargs)  # our message for a wrong call is clearer than eager's
         start, our_start, generators = eager.cloned(self._eager_state()), self._our_state(), random_states()
         # The module goes first: it shares the buffers that it only reads with the model.
         actual = self._call(self.program, args, kwargs, lambda: start | self._our_state())

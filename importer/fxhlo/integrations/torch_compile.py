@@ -102,7 +102,7 @@ class CompiledGraph:
         return values
 
     def _program_for(self, arguments: Sequence[Any], values: Mapping[sympy.Symbol, int]) -> Program:
-        """A lowering may assume more about sizes than Dynamo guards. Sizes that break that get a module of their own."""
+        """A lowering may assume more about sizes than Dynamo guards. Other sizes get a module of their own."""
         for program in self.programs if values else ():
             try:
                 program._runtime.bind(arguments, {})

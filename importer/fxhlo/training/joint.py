@@ -89,12 +89,11 @@ class JointTrace:
         graph, sources = self.recorder.graph, []
         flat, tree = pytree.tree_flatten(outputs)
         for condition in autograd.assumptions_on_data(self.tracer.sandbox):
-            holds = self.tracer.sandbox.number(condition)
-            graph.call_function(torch.ops.aten._assert_scalar.default, (holds, f"expected {condition}"))
+            graph.call_function(torch.ops.aten._assert_scalar.default, (condition, f"expected {condition}"))
         graph.output([self.recorder.reference(tensor) for tensor in flat])
         for node in graph.nodes:
-            if any(isinstance(leaf, internals.SYMBOLIC) for leaf in leaves((node.args, node.kwargs))):
-                node.args, node.kwargs = map_leaves(internals.expression, (node.args, node.kwargs))
+            if any(map(sizes.is_symbolic, leaves((node.args, node.kwargs)))):
+                node.args, node.kwargs = map_leaves(self._settled, (node.args, node.kwargs))
         for node, source in self.recorder.sources.items():
             if source.role == "constant" and not node.users:
                 graph.erase_node(node)
@@ -110,12 +109,9 @@ class JointTrace:
         """What the call said about sizes, and all that the forward and backward passes have assumed since."""
         facts, sandbox = self.call.facts, self.tracer.sandbox
 
-        def settled(size: Any) -> Any:
-            return internals.expression(sandbox.number(size))
-
         guards, names = [*facts.guards, *self.tracer.new_guards()], dict(facts.names)
         for symbol in facts.examples:
-            if (size := settled(symbol)) == symbol:
+            if (size := self._settled(symbol)) == symbol:
                 continue
             if isinstance(size, int) and (symbol in names or not self.may_fix_sizes):
                 raise UnsupportedError(
@@ -128,10 +124,15 @@ class JointTrace:
                 low, high = facts.ranges[symbol]
                 guards += [size >= (low or 0)] + ([] if high is None else [size <= high])
         ranges = internals.ranges_of(sandbox.env.var_to_range) | facts.ranges
-        guards = [
-            sizes.substituted(guard, {each: settled(each) for each in sizes.symbols_in(guard)}) for guard in guards
-        ]
-        return replace(facts, ranges=ranges, names=names, guards=guards)
+        return replace(facts, ranges=ranges, names=names, guards=list(map(self._settled, guards)))
+
+    def _settled(self, size: Any) -> Any:
+        """A size or a condition, without the symbols that the trace has since found equal to something else."""
+        if not sizes.is_symbolic(size):
+            return size
+        return sizes.substituted(
+            size, {symbol: internals.expression(self.tracer.sandbox.number(symbol)) for symbol in size.free_symbols}
+        )
 
 
 def _loss_in(output: Any) -> torch.Tensor:

@@ -72,10 +72,6 @@ class JointRecorder(Recorder):
     def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._fakes[internals.identity(tensor)]
 
-    def reference(self, leaf: Any) -> Any:
-        # A size stays a `SymInt` until the end, as the trace may yet find it equal to another.
-        return leaf if isinstance(leaf, internals.SYMBOLIC) else super().reference(leaf)
-
     def track(self, result: Any, node: Node) -> None:
         super().track(result, node)
         if node.op == "call_function":

@@ -1,0 +1,156 @@
+"""The verdict, and what a check leaves behind."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from faults import WRONG_SIN, aten
+
+import fxhlo
+from fxhlo import backends
+from fxhlo.checking.compare import compare
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(3)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        self.total = self.total + x.sum(0)
+        x.mul_(2)
+        return {"y": torch.sin(self.norm(x)) + self.total, "nothing": None}
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("options", [{}, WRONG_SIN])
+def test_state_and_inputs_are_compared_and_left_alone(exported, options):
+    model, x = Stateful(), torch.randn(4, 3)
+    subject = torch.export.export(model, (x,)) if exported else model
+    state, total, given, generator = copy.deepcopy(model.state_dict()), model.total, x.clone(), torch.get_rng_state()
+    report = fxhlo.check(subject, (x,), more_inputs=[((x + 1,), None)], **options)
+    assert report.ok == (not options), report
+    assert {output.name: output.role for output in report.outputs if output.call == 1} == {
+        "output.y": "output",
+        "output.nothing": "output",
+        "total": "state",
+        **dict.fromkeys(["norm.running_mean", "norm.running_var", "norm.num_batches_tracked"], "state"),
+        "x": "input",
+    }
+    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), (state, given, generator), rtol=0, atol=0)
+    assert model.total is total
+
+
+def test_python_state_that_export_fixed_is_named_and_restored():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    model, x = Counter(), torch.ones(2)
+    report = fxhlo.check(model, (x,), more_inputs=[((x,), {})])
+    assert ([output.ok for output in report.outputs], report.first_divergence, model.calls) == ([True, False], None, 0)
+    assert "the captured graph differs from the model" in str(report)
+
+
+def test_a_fault_that_no_node_shows_still_fails():
+    def bad_at_fusing(module, arrays):
+        results = backends.run(module, arrays)
+        return [results[0] + 1e-3] if len(results) == 1 else results
+
+    report = fxhlo.check(lambda x: x.exp() * x, (torch.randn(5),), backend=bad_at_fusing)
+    assert not report.ok and report.first_divergence is None
+    assert "only the whole module is not" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "mismatch"),
+    [
+        (lambda array: array[:1], "got float32[1], expected float32[3]"),
+        (lambda array: array.astype(np.float64), "got float64[3], expected float32[3]"),
+        (lambda array: np.where(array > 2, np.nan, array), "NaN or infinity on one side only, in 1 of 3 elements"),
+    ],
+)
+def test_shape_dtype_and_nan_mismatches_fail(spoil, mismatch):
+    def backend(module, arrays):
+        return [spoil(result) for result in backends.run(module, arrays)]
+
+    report = fxhlo.check(lambda x: x + 1, (torch.arange(3.0),), backend=backend)
+    assert not report.ok
+    assert report.outputs[0].difference.mismatch == report.first_divergence.difference.mismatch == mismatch
+
+
+def test_the_measure_of_error():
+    def error(actual, expected):
+        return compare(torch.tensor(actual), torch.tensor(expected)).error
+
+    assert error([math.nan, math.inf, -math.inf, 0.0], [math.nan, math.inf, -math.inf, -0.0]) == 0
+    assert error([math.inf], [-math.inf]) == error([1.0], [math.nan]) == math.inf
+    assert error([1e-20, 3e-20], [1e-20, 1e-20]) == pytest.approx(1)  # small values are not all equal
+    assert error([1e8, 1.0, 2.0], [1e8, 1.0, 1.0]) == 0.5  # nor does one large value hide the others
+    assert error([-3e38, -3e38, 2.0], [-3e38, -3e38, 1.0]) == 0.5  # nor does a mask
+    assert error([1e-3, 0.0], [0.0, 0.0]) > 1
+    assert error([2**62 + 1, 0], [2**62, 0]) == 0.5
+
+
+class Noisy(torch.nn.Module):
+    def forward(self, x):
+        return torch.sin(torch.nn.functional.dropout(x, 0.5)), x.exp(), x[torch.rand(x.shape) > 0.5]
+
+
+def test_random_outputs_are_stated_and_the_rest_is_compared():
+    report = fxhlo.check(Noisy(), (torch.randn(40),))
+    assert report.ok
+    assert [output.allowed is None for output in report.outputs] == [True, False, True]
+    assert "Only shape and dtype could be compared for output.0, output.2." in str(report)
+    assert fxhlo.check(Noisy(), (torch.randn(40),), **WRONG_SIN).first_divergence.op == "aten.sin.default"
+
+
+def test_state_stays_random_in_later_calls():
+    class Walk(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("position", torch.zeros(3))
+
+        def forward(self, x):
+            before = self.position + x
+            self.position += torch.rand(3)
+            return before
+
+    report = fxhlo.check(Walk(), (torch.ones(3),), more_inputs=[((torch.ones(3),), {})])
+    assert report.ok and [output.allowed is None for output in report.outputs] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "iree"])
+def test_other_back_ends_run_dynamic_modules_and_the_finder(backend):
+    if backend == "iree":
+        pytest.importorskip("iree.compiler")
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()), torch.randn(4, 3)
+    assert fxhlo.check(model, (x,), dynamic_shapes=({0: "batch"},), backend=backend)
+    report = fxhlo.check(model, (x,), backend=backend, decompositions={aten.tanh: torch.sigmoid})
+    assert (report.backend, report.first_divergence.module) == (backend, "1")
+
+
+def test_wrong_calls():
+    x = torch.ones(2)
+    with pytest.raises(TypeError, match=r"\(args, kwargs\) pairs"):
+        fxhlo.check(lambda x: -x, (x,), more_inputs=[(x,)])
+    with pytest.raises(fxhlo.InputError, match="expected float32"):
+        fxhlo.check(lambda x: -x, (x,), more_inputs=[((x.long(),), {})])
+    with pytest.raises(fxhlo.Error, match="eager PyTorch fails on call 1: IndexError"):
+        fxhlo.check(lambda x, index: x[index], (x, torch.tensor([5])))
+    with pytest.raises(fxhlo.Error, match="gave 0 results, but the module has 1"):
+        fxhlo.check(lambda x: -x, (x,), backend=lambda module, arrays: [])
+
+
+def test_assert_matches():
+    assert fxhlo.testing.assert_matches(lambda x: x.sin(), (torch.randn(3),)).ok
+    with pytest.raises(AssertionError, match=r"(?s)FAIL.*First node at fault.*aten.sin.default"):
+        fxhlo.testing.assert_matches(lambda x: x.sin(), (torch.randn(3),), **WRONG_SIN)

@@ -1,0 +1,219 @@
+"""A wrong op is pinned to its node and line, and rounding is not."""
+
+import pytest
+import torch
+from faults import FAULTS, WRONG_SIN, Gate, ResNet, Transformer, aten, source_of
+from torch._higher_order_ops import scan, while_loop
+
+import fxhlo
+from fxhlo import backends
+from fxhlo.checking import finder
+
+MODELS = {
+    "transformer": lambda: (Transformer(), torch.randint(50, (2, 6)), "layers.7.gate"),
+    "resnet": lambda: (ResNet().eval(), torch.randn(1, 3, 24, 24), "layers.5.gate"),
+    "gate": lambda: (torch.nn.Sequential(torch.nn.Linear(5, 5), Gate(4)), torch.randn(2, 4, 5), "1"),
+}
+QUICK = {("transformer", "epsilon", "decompositions"), ("resnet", "slice", "rules")}
+PLANTED = [
+    pytest.param(model, fault, way, marks=[] if model == "gate" or (model, fault, way) in QUICK else [pytest.mark.slow])
+    for model in MODELS
+    for fault in FAULTS
+    for way in ("rules", "decompositions")
+]
+
+
+class Counting:
+    """XLA, as a callable back end that notes what it is given."""
+
+    def __init__(self):
+        self.modules, self.result_bytes = set(), []
+
+    def __call__(self, module, arrays):
+        results = backends.run(module, arrays)
+        self.modules.add(module)
+        self.result_bytes.append(sum(result.nbytes for result in results))
+        return results
+
+
+@pytest.mark.parametrize(("name", "fault", "way"), PLANTED)
+def test_a_planted_fault_is_pinned(name, fault, way):
+    model, x, path = MODELS[name]()
+    op, text, rule, decomposition = FAULTS[fault]
+    report = fxhlo.check(model, (x,), **{way: {op: rule if way == "rules" else decomposition}})
+    culprit = report.first_divergence
+    assert not report.ok
+    assert (culprit.op, culprit.source) == (str(op), source_of(Gate.forward, text))
+    assert culprit.module == path + ".norm" * (fault == "epsilon")
+    assert [node.node for node in report.nodes if node.at_fault] == [culprit.node]
+    assert ("NaN" in culprit.difference.mismatch) == (fault == "nan")
+
+
+def test_own_error_is_told_from_inherited_error():
+    x = torch.tensor([[0.5, 1.0], [3.0, 2.0]])
+    report = fxhlo.check(lambda x: torch.sin(x).exp(), (x,), decompositions={aten.sin: lambda x: x})
+    sine, exponential = report.nodes
+    worst = sine.difference
+    assert (worst.index, worst.actual, worst.expected) == ((1, 0), 3.0, pytest.approx(0.14112))
+    assert (sine.inherited_error, sine.inputs, sine.results) == (0, ("float32[2, 2]",), ("float32[2, 2]",))
+    assert exponential.own_error < 1e-6 and exponential.inherited_error == sine.own_error > 1
+    assert exponential.total_error > 1 and not exponential.at_fault
+
+
+def test_bfloat16_rounding_is_not_blamed_but_a_fault_that_it_would_hide_is():
+    model, ids = Transformer(layers=3, gated=1).bfloat16(), torch.randint(50, (2, 6))
+    healthy = fxhlo.check(model, (ids,))
+    assert healthy.ok and healthy.outputs[0].error > torch.finfo(torch.bfloat16).eps
+    faulty = fxhlo.check(model, (ids,), decompositions={aten.sub.Tensor: lambda x, y: (x - y) * 1.05})
+    assert faulty.outputs[0].ok and not faulty.ok
+    assert faulty.first_divergence.op == "aten.sub.Tensor"
+
+
+def test_terms_that_cancel_raise_no_alarm():
+    def model(x):
+        centred = x - x.mean()
+        return centred.sum(), centred @ torch.ones(len(x))
+
+    for seed in range(3):
+        torch.manual_seed(seed)
+        assert fxhlo.check(model, (torch.randn(999) + 3,), every_node=True)
+
+
+def test_a_jump_does_not_excuse_a_wrong_op():
+    report = fxhlo.check(lambda x: x.floor(), (torch.arange(1.0, 9),), decompositions={aten.floor: lambda x: x - 1})
+    assert report.first_divergence.op == "aten.floor.default"
+
+
+def test_a_near_tie_passes_and_is_named():
+    def model(x):
+        return (x * 3).argmax()
+
+    one_step_high = {aten.mul.Tensor: lambda x, n: torch.nextafter(x * n, torch.arange(2.0) * 10)}
+    report = fxhlo.check(model, (torch.ones(2),), decompositions=one_step_high)
+    assert report.ok and report.outputs[0].error == 1
+    assert f"near tie fell the other way at argmax ({source_of(model, 'argmax')})" in str(report)
+
+
+def test_equal_elements_may_come_in_any_order_but_others_may_not():
+    def from_the_end(x, k):
+        values, positions = x.flip(0).sort(descending=True, stable=True)
+        return values[:k], len(x) - 1 - positions[:k]
+
+    x = torch.tensor([1.0, 5, 5, 5, 5, 0])
+    assert fxhlo.check(lambda x: x.topk(3), (x,), decompositions={aten.topk: from_the_end}, every_node=True)
+    off_by_one = {aten.topk: lambda x, k: (from_the_end(x, k)[0], from_the_end(x, k)[1] + 1)}
+    assert fxhlo.check(lambda x: x.topk(3), (x,), decompositions=off_by_one).first_divergence.op == "aten.topk.default"
+
+
+def test_a_fault_in_the_dynamic_lowering_only_is_found_at_the_size_that_shows_it():
+    def mean(x, axes):
+        size = x.shape[0]
+        return x.sum(axes) / (4 if isinstance(size, torch.SymInt) else size)
+
+    report = fxhlo.check(
+        lambda x: x.flatten().exp().mean(0),
+        (torch.randn(2, 2),),
+        dynamic_shapes=({0: "batch"},),
+        more_inputs=[((torch.randn(5, 2),), {})],
+        decompositions={aten.mean.dim: mean},
+    )
+    assert [output.ok for output in report.outputs] == [True, False]
+    assert (report.first_divergence.op, report.first_divergence.inputs) == ("aten.mean.dim", ("float32[10]",))
+    assert "First node at fault in call 2" in str(report)
+
+
+def test_sizes_and_numbers_from_data():
+    def model(x, count):
+        kept = x[x > 0]
+        return torch.sin(torch.cat([kept, kept * count.item()])), kept.shape[0]
+
+    args = torch.randn(9), torch.tensor(3)
+    assert fxhlo.check(model, args, every_node=True).notes == ()
+    assert fxhlo.check(model, args, **WRONG_SIN).first_divergence.op == "aten.sin.default"
+
+
+def test_a_fault_that_shows_only_in_later_state():
+    class Clock(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("phase", torch.zeros(2, 3))
+
+        def forward(self, x):
+            self.phase[1] = torch.sin(self.phase[0])
+            self.phase[0] += x
+            return x * 2
+
+    x = torch.rand(3) + 1
+    report = fxhlo.check(Clock(), (x,), more_inputs=[((x,), {})], decompositions={aten.sin: torch.tanh})
+    assert [(output.name, output.call) for output in report.outputs if not output.ok] == [("phase", 1)]
+    assert report.first_divergence.source == source_of(Clock.forward, "torch.sin")
+
+
+class Branch(torch.nn.Module):
+    def forward(self, x):
+        def taken(x):
+            return torch.sin(x) + 1
+
+        return torch.cond(x.sum() > 0, taken, lambda x: x * 2, (x,))
+
+
+class Loop(torch.nn.Module):
+    def forward(self, x):
+        def step(count, x):
+            return count + 1, torch.sin(x) + 1
+
+        return while_loop(lambda count, x: count < 5, step, (torch.tensor(0), x))[1]
+
+
+class Scan(torch.nn.Module):
+    def forward(self, x):
+        def step(total, row):
+            return torch.sin(total + row), total * 2
+
+        return scan(step, torch.zeros(3), x)
+
+
+@pytest.mark.parametrize("model", [Branch, Loop, Scan])
+def test_a_fault_inside_control_flow(model):
+    report = fxhlo.check(model(), (torch.rand(4, 3),), dynamic_shapes=({0: "rows"},), **WRONG_SIN)
+    culprit = report.first_divergence
+    assert (culprit.op, culprit.source) == ("aten.sin.default", source_of(model.forward, "torch.sin"))
+    assert culprit.inside == tuple(node.node for node in report.nodes if node.at_fault)
+    assert report.notes == ()
+
+
+def test_a_thousand_nodes_take_a_handful_of_compilations():
+    def model(x):
+        for _ in range(500):
+            x = x.t().detach()
+        return torch.sin(x)
+
+    backend = Counting()
+    report = fxhlo.check(model, (torch.randn(2, 2),), backend=backend, **WRONG_SIN)
+    assert (len(report.nodes), report.first_divergence.node) == (1001, "sin")
+    assert len(backend.modules) <= 3
+
+
+def test_results_are_held_a_segment_at_a_time(monkeypatch):
+    def model(x):
+        for _ in range(5):
+            x = torch.sin(x) * 2
+        return x
+
+    x, backend = torch.randn(256), Counting()
+    whole = fxhlo.check(model, (x,), **WRONG_SIN)
+    monkeypatch.setattr(finder, "SEGMENT_BYTES", 3 * x.nbytes)
+    pieces = fxhlo.check(model, (x,), backend=backend, **WRONG_SIN)
+    assert max(backend.result_bytes) == 2 * finder.SEGMENT_BYTES
+    assert [node.total_error for node in pieces.nodes] == pytest.approx([node.total_error for node in whole.nodes])
+
+
+def test_composites_and_targets_are_searched_too():
+    class Marked(Gate):
+        def forward(self, x):
+            region = fxhlo.StableHLOCompositeBuilder("test.gate")
+            return region.mark_outputs(super().forward(region.mark_inputs(x))).expand(2, *x.shape).argmax(-1)
+
+    for options in ({"composites": [torch.nn.GroupNorm, aten.sin]}, {"target": "tiled"}, {"target": "narrow"}):
+        report = fxhlo.check(Marked(4), (torch.randn(2, 4, 5),), **options, **WRONG_SIN)
+        assert [node.op for node in report.nodes if node.at_fault] == ["aten.sin.default"], report
