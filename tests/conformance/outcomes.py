@@ -42,7 +42,9 @@ class Verdict(Exception):
 
 
 def describe(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    text = " ".join(str(error).split()).partition("to StableHLO: ")[2] or " ".join(str(error).split())
+    text = text.partition(" in the top-level module")[0]
+    return f"{type(error).__name__}: {text[:300]}"
 
 
 def read_results(path):

@@ -1,15 +1,18 @@
 """What views and literals mean once no tensor shares memory with another."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_aggregate
 
+from fxhlo_maps import hlo
 from fxhlo_maps.decompositions.table import decomposition
 from fxhlo_maps.errors import UnsupportedError
-from fxhlo_maps.schemas import Op, overloads
+from fxhlo_maps.schemas import Op, bind, overloads
 
 aten = torch.ops.aten
 
@@ -19,20 +22,33 @@ def fresh_literal(literal: Tensor) -> Tensor:
     return literal.clone()
 
 
-_KEEP_ORDER = {
-    overload
-    for name in "alias detach view reshape _unsafe_view view_as reshape_as flatten unflatten ravel squeeze unsqueeze "
-    "contiguous to type_as dropout".split()
-    for overload in overloads(getattr(aten, name))
-} - {aten.view.dtype}
+def _overloads(names: str) -> set[Op]:
+    return {overload for name in names.split() for overload in overloads(getattr(aten, name))}
+
+
+_KEEP_ORDER = _overloads(
+    "alias detach view reshape _unsafe_view view_as reshape_as flatten unflatten ravel squeeze unsqueeze contiguous to "
+    "type_as dropout"
+) - {aten.view.dtype}
+_SPLITS = _overloads("split split_with_sizes chunk unsafe_split unsafe_split_with_sizes unsafe_chunk")
+
+
+def _put_narrowed(base: Tensor, new: Tensor, axis: int, start: int, length: int) -> Tensor:
+    start = start + base.shape[axis] * torch.sym_min(torch.sym_max(-start, 0), 1)
+    return base.slice_scatter(new, axis, start, start + length)
+
 
 # For a view, the base with `new` in the view's place. The view's own arguments follow.
 _INVERSES = {
     aten.slice.Tensor: aten.slice_scatter.default,
     aten.select.int: aten.select_scatter.default,
+    aten.narrow.default: _put_narrowed,
+    aten.diagonal.default: aten.diagonal_scatter.default,
+    aten.mT.default: lambda base, new: new.mT,
     aten.t.default: lambda base, new: new.t(),
     aten.transpose.int: lambda base, new, first, second: new.transpose(first, second),
     aten.permute.default: lambda base, new, order: new.movedim(list(range(len(order))), list(order)),
+    aten.movedim.int: lambda base, new, source, destination: new.movedim(destination, source),
     aten.view.dtype: lambda base, new, dtype: new.view(base.dtype),
     aten.view_as_real.default: lambda base, new: torch.view_as_complex(new),
     aten.view_as_complex.default: lambda base, new: torch.view_as_real(new),
@@ -45,20 +61,53 @@ _INVERSES = {
 _CONJUGATING = {aten.mH.default, aten.matrix_H.default, aten.adjoint.default}
 
 
+def is_invertible(view: Op) -> bool:
+    """Whether a view is known to show no element twice, so that it reads back what is written through it."""
+    return view in _KEEP_ORDER or view in _SPLITS or view in _INVERSES or view is aten.unbind.int
+
+
 @decomposition()
 def write_through(
     base: Tensor, new: Tensor, view: Op, args: Sequence[Any], kwargs: Mapping[str, Any], index: int | None
 ) -> Tensor:
-    """`base` after `view(base, *args, **kwargs)`, or that call's result number `index`, is overwritten by `new`."""
+    """`base` after `view(*args, **kwargs)`, or that call's result number `index`, is overwritten by `new`.
+
+    In `args`, `...` stands for the base.
+    """
+
+    def viewed(tensor: Tensor) -> Any:
+        return view(*map_aggregate(args, lambda leaf: tensor if leaf is ... else leaf), **kwargs)
+
     if view in _KEEP_ORDER:
         return new.reshape(base.shape)
     if view in _INVERSES:
-        return _INVERSES[view](base, new, *args, **kwargs)
-    # Any other view says where its elements lie when it is taken of their positions.
-    positions = view(torch.arange(base.numel()).view(base.shape), *args, **kwargs)
-    positions = positions if index is None else positions[index]
+        return _INVERSES[view](base, new, *args[1:], **kwargs)
+    if view is aten.unbind.int:
+        return base.select_scatter(new, bind(view, args, kwargs)["dim"], index)
+    if view in _SPLITS:
+        pieces = list(viewed(base))
+        pieces[index] = new
+        return torch.cat(pieces, bind(view, args, kwargs)["dim"])
+    # Any other view says where its elements lie when it is taken of their positions. It may show one element twice, as
+    # `expand` does, and then the copy that has not changed must not undo the write: it goes to a spare place.
+    size = base.numel()
+    results = viewed(base), viewed(torch.arange(size).view(base.shape))
+    old, positions = results if index is None else [result[index] for result in results]
+    positions = torch.where(_same_bits(new, old), size, positions)
     new = new.conj_physical() if view in _CONJUGATING else new
-    return base.flatten().index_put((positions,), new).view(base.shape)
+    return aten._unsafe_index_put(_lengthened(base.flatten(), 1), [positions], new)[:size].view(base.shape)
+
+
+def _same_bits(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_complex():
+        a, b = a.resolve_conj(), b.resolve_conj()
+        return _same_bits(a.real, b.real) & _same_bits(a.imag, b.imag)
+    bits = hlo.SIGNED_OF_WIDTH[a.itemsize]
+    return a.view(bits) == b.view(bits) if a.is_floating_point() else a == b
+
+
+def _lengthened(vector: Tensor, count: int) -> Tensor:
+    return torch.cat([vector, vector.new_zeros(count)])
 
 
 @decomposition()
@@ -76,7 +125,14 @@ def read_storage(
     positions = torch.full((), first)
     for size, stride in zip(shape, strides):
         positions = positions[..., None] + torch.arange(size) * stride
-    return torch.embedding(owner.permute(order).reshape(-1, 1), positions).squeeze(-1)
+    return aten._unsafe_index(owner.permute(order).reshape(-1), [positions])
+
+
+@decomposition()
+def resize_storage(owner: Tensor, steps: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """`resize_` of a tensor with the strides `steps`. It keeps the order of memory, and adds to its end."""
+    memory = owner.permute(_memory_order(owner, steps)).reshape(-1)
+    return read_storage(_lengthened(memory, math.prod(shape)), (0, 1), shape, strides, 0)
 
 
 def _memory_order(tensor: Tensor, strides: Sequence[int]) -> list[int]:

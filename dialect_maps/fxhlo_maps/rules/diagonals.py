@@ -20,7 +20,7 @@ def _along_diagonal(x: Value, offset: Size, axes: list[int], traced: Size) -> li
     return [steps if start == 0 else steps + start for start in (row, column)]
 
 
-@rule(aten.diagonal)
+@rule(aten.diagonal, aten.diagonal_copy)
 def diagonal(x: Value, offset: Size, first: Axis, second: Axis, *, out: TensorType) -> Value:
     return hlo.gather(x, _along_diagonal(x, offset, [first, second], out.shape[-1]), [first, second], at=x.rank - 2)
 

@@ -23,14 +23,14 @@ def reciprocal(x: Value) -> Value:
 @elementwise(aten.div, prims.div, widen="for_scalars")
 def divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
-        return floor_divide(hlo.widen(x), hlo.widen(y))
+        return floor_divide(x, y)
     if rounding_mode == "trunc" and x.dtype.is_floating_point:
         return truncate(exact_quotient(x, y))
     _check_divisor(y)
     return x / y
 
 
-@elementwise(aten.floor_divide)
+@elementwise(aten.floor_divide, widen="for_scalars")
 def floor_divide(x: Value, y: Value) -> Value:
     """As in Python, from the remainder: flooring a rounded quotient can be off by one."""
     rest = fmod(x, y)

@@ -1,5 +1,6 @@
 """Sums, products and elementary functions."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,13 +8,16 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Scalar, Value
 from fxhlo_maps.registry import elementwise
+from fxhlo_maps.rules.floats import copy_sign
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_LARGE = 20  # from here on exp(-x) is lost beside exp(x), even in float64
 
 # Ops of one operand that the builder has as they are, by their name in both aten and prims.
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     name: getattr(hlo, name)
-    for name in "exp expm1 log log1p log2 sin cos tan tanh asin acos atan sinh cosh asinh acosh atanh erf erfc".split()
+    for name in "exp expm1 log log1p sin cos tan tanh asin acos atan asinh acosh atanh erf erfc".split()
 }
 
 
@@ -34,19 +38,46 @@ elementwise(aten.neg, aten._neg_view, aten._neg_view_copy, prims.neg, widen=Fals
 elementwise(aten.abs, prims.abs, widen=False, dtype="common")(_unary(hlo.abs))
 
 
-@elementwise(aten.add, prims.add, widen="for_scalars")
+@elementwise(aten.sinh, prims.sinh)
+def sinh(x: Value) -> Value:
+    if x.dtype.is_complex:
+        a, b = hlo.real(x), hlo.imag(x)
+        return hlo.complex(sinh(a) * hlo.cos(b), cosh(a) * hlo.sin(b))
+    grown = hlo.expm1(abs(x))
+    return copy_sign(hlo.select(abs(x) < _LARGE, 0.5 * (grown + grown / (grown + 1)), _half_exp(abs(x))), x)
+
+
+@elementwise(aten.cosh, prims.cosh)
+def cosh(x: Value) -> Value:
+    if x.dtype.is_complex:
+        a, b = hlo.real(x), hlo.imag(x)
+        return hlo.complex(cosh(a) * hlo.cos(b), sinh(a) * hlo.sin(b))
+    return hlo.select(abs(x) < _LARGE, 0.5 * (hlo.exp(x) + hlo.exp(-x)), _half_exp(abs(x)))
+
+
+def _half_exp(x: Value) -> Value:
+    """Finite where `exp(x)` is just too large. Taking 1 from a large number is exact, and taking log(2) is not."""
+    return hlo.exp(x - 1) * (math.e / 2)
+
+
+# In a sum, unlike a product, eager on the CPU rounds a number to the tensor's own dtype.
+@elementwise(aten.add, prims.add, widen=False)
 def add(x: Value, y: Value, alpha: Scalar = 1) -> Value:
-    return x + y if hlo.is_number(alpha, 1) else hlo.widen(x) + hlo.widen(y) * alpha
+    return x + y if hlo.is_number(alpha, 1) else (hlo.widen(x) + _scaled(y, alpha)).to(x.dtype)
 
 
-@elementwise(aten.sub, prims.sub, widen="for_scalars")
+@elementwise(aten.sub, prims.sub, widen=False)
 def subtract(x: Value, y: Value, alpha: Scalar = 1) -> Value:
-    return x - y if hlo.is_number(alpha, 1) else hlo.widen(x) - hlo.widen(y) * alpha
+    return x - y if hlo.is_number(alpha, 1) else (hlo.widen(x) - _scaled(y, alpha)).to(x.dtype)
 
 
-@elementwise(aten.rsub, widen="for_scalars")
+@elementwise(aten.rsub, widen=False)
 def subtract_from(x: Value, y: Value, alpha: Scalar = 1) -> Value:
     return subtract(y, x, alpha)
+
+
+def _scaled(x: Value, alpha: Scalar) -> Value:
+    return hlo.widen(x) * hlo.widen(hlo.as_value(alpha, x.dtype))
 
 
 @elementwise(aten.mul, prims.mul, widen="for_scalars")

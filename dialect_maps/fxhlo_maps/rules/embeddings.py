@@ -50,8 +50,7 @@ class Bags(NamedTuple):
 
     @classmethod
     def of(cls, owner: Value, count: Size, ids: Value, padding_id: int | None) -> "Bags":
-        used = (owner < count) & (ids != (-1 if padding_id is None else padding_id))
-        return cls(count, hlo.minimum(owner, count - 1), used)
+        return cls(count, hlo.minimum(owner, count - 1), ids != (-1 if padding_id is None else padding_id))
 
     def only_used(self, terms: Value, otherwise: hlo.Scalar = 0) -> Value:
         return hlo.select(along(self.used, terms, 0), terms, otherwise)
@@ -95,7 +94,7 @@ def embedding_bag(
     mode: int,
     sparse: bool,
     weights: Value | None,
-    includes_end: bool,  # already counted in the result's shape
+    includes_end: bool,
     padding_id: int | None = None,
     *,
     out: list[TensorType],
@@ -106,11 +105,15 @@ def embedding_bag(
     if padding_id is not None and padding_id < 0:
         padding_id = None
     ids = checked(ids, table.shape[0])
-    bags = Bags.of(_owners(offsets, ids.shape[0]), out[0].shape[0], ids, padding_id)
+    owner = _owners(offsets, ids.shape[0])
+    bags = Bags.of(owner, out[0].shape[0], ids, padding_id)
     rows, winners = hlo.widen(hlo.take(table, ids, 0)), bags.members()
     if mode == MAX:
         result, winners = _largest(bags, rows, ids)
     else:
+        # Ids past the final offset join the last bag, but eager's fast kernel leaves them out of its sum.
+        if includes_end and padding_id is None and table.dtype != torch.float64:
+            rows = hlo.select(along(owner < bags.count, rows, 0), rows, 0)
         result = bags.reduce(rows if weights is None else rows * along(weights.to(rows.dtype), rows, 0))
         result = bags.averaged(result) if mode == MEAN else result
     return [result.to(table.dtype), *map(_fitted, (bags.owner, bags.members(), winners), out[1:])]

@@ -1,8 +1,7 @@
 """Reading an image or a volume at the points of a grid, its gradients, and affine grids."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,10 +15,14 @@ aten = torch.ops.aten
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
+_OFFSETS = {LINEAR: [0, 1], NEAREST: [0], CUBIC: [-1, 0, 1, 2]}
 
 
-class Neighbour(NamedTuple):
-    """Along one axis, one of the pixels that each point reads. `slope` is the weight's derivative by the grid."""
+class Neighbours(NamedTuple):
+    """Along one axis, the pixels that each point reads. `slope` is the weight's derivative by the grid.
+
+    All fields broadcast to [*neighbours along each axis, batch, *points].
+    """
 
     position: Value
     inside: Value
@@ -32,33 +35,33 @@ class Sampler(NamedTuple):
     padding: int
     align_corners: bool
 
-    def corners(self, x: Value, grid: Value) -> Iterator[tuple[Neighbour, ...]]:
-        """Every choice of one neighbour along each axis. The grid lists the axes from last to first."""
-        points = [hlo.select_index(grid, grid.rank - 1, x.rank - 1 - axis) for axis in range(2, x.rank)]
-        return itertools.product(*map(self._neighbours, points, x.shape[2:]))
+    def neighbours(self, x: Value, grid: Value) -> list[Neighbours]:
+        """For each spatial axis. The grid lists them from last to first."""
+        rank, offsets = x.rank - 2, _OFFSETS[self.mode]
+        found = []
+        for axis, size in enumerate(x.shape[2:]):
+            points = hlo.select_index(grid, rank + 1, rank - 1 - axis)
+            shape = hlo.replaced([1] * (rank + points.rank), axis, len(offsets))
+            found.append(self._around(points, hlo.reshape(hlo.constant(offsets, grid.dtype), shape), size, rank))
+        return found
 
-    def _neighbours(self, points: Value, size: Size) -> list[Neighbour]:
+    def _around(self, points: Value, offsets: Value, size: Size, rank: int) -> Neighbours:
         rate = hlo.as_value(size - 1 if self.align_corners else size, points.dtype) * 0.5
         points = (points + 1) * rate if self.align_corners else (points + 1) * rate - 0.5
-
-        def neighbour(position: Value, weight: Value, slope: Value) -> Neighbour:
-            inside = (position >= 0) & (position < size)
-            return Neighbour(hlo.select(inside, position, 0).to(torch.int32), inside, weight, slope)
-
+        for_nan = 0 if rank == 2 else size - 1  # eager's two kernels send NaN to opposite ends
         if self.mode == CUBIC:  # pads each neighbour, where the other modes pad the point
-            left = hlo.floor(points)
-            gaps = {offset: points - left - offset for offset in (-1, 0, 1, 2)}
-            return [
-                neighbour(self._padded(left + offset, size)[0], cubic(abs(gap)), _cubic_slope(gap) * rate)
-                for offset, gap in gaps.items()
-            ]
-        points, direction = self._padded(points, size)
-        if self.mode == NEAREST:
-            return [neighbour(hlo.round_half_even(points), hlo.full_like(points, 1), hlo.full_like(points, 0))]
-        left, slope = hlo.floor(points), direction * rate
-        return [neighbour(left, 1 - (points - left), -slope), neighbour(left + 1, points - left, slope)]
+            position, _ = self._padded(hlo.floor(points) + offsets, size, for_nan)
+            gap = points - hlo.floor(points) - offsets
+            weight, slope = cubic(abs(gap)), _cubic_slope(gap)
+        else:
+            points, direction = self._padded(points, size, for_nan)
+            position = (hlo.round_half_even if self.mode == NEAREST else hlo.floor)(points) + offsets
+            weight = hlo.full_like(position, 1) if self.mode == NEAREST else 1 - abs(points - position)
+            slope = direction * (2 * offsets - 1)
+        inside = (position >= 0) & (position < size)
+        return Neighbours(hlo.select(inside, position, 0).to(torch.int32), inside, weight, slope * rate)
 
-    def _padded(self, points: Value, size: Size) -> tuple[Value, Value]:
+    def _padded(self, points: Value, size: Size, for_nan: Size) -> tuple[Value, Value]:
         """Where points outside the axis read, and whether that moves with them (1), against them (-1) or not at all."""
         direction = hlo.full_like(points, 1)
         if self.padding == ZEROS:
@@ -69,8 +72,6 @@ class Sampler(NamedTuple):
             direction = hlo.select((phase > span) ^ (points + margin < 0), -direction, direction)
             points = hlo.minimum(phase, 2 * span - phase) - margin
         direction = hlo.select((points > 0) & (points < size - 1), direction, 0)
-        # Eager's two kernels send NaN to opposite ends.
-        for_nan = 0 if points.rank == 3 else size - 1
         return hlo.select(hlo.is_nan(points), for_nan, hlo.clamp(points, 0, size - 1)), direction
 
 
@@ -81,15 +82,14 @@ def _cubic_slope(gap: Value, a: float = -0.75) -> Value:
     return hlo.sign(gap) * hlo.select(distance < 1, near, far)
 
 
-def _place(x: Value, corner: Sequence[Neighbour]) -> tuple[list[Value], list[int]]:
-    """The indices of a corner, and the axes of `x` that they index."""
-    batch = hlo.iota(corner[0].position.shape, 0, torch.int32)
-    return [batch, *(each.position for each in corner)], [0, *range(2, x.rank)]
+def _place(x: Value, around: Sequence[Neighbours]) -> tuple[list[Value], list[int]]:
+    """The indices of every neighbour, and the axes of `x` that they index."""
+    batch = hlo.iota([x.shape[0], *[1] * len(around)], 0, torch.int32)
+    return [batch, *(each.position for each in around)], [0, *range(2, x.rank)]
 
 
-def _if_inside(corner: Sequence[Neighbour], terms: Value) -> Value:
-    """The terms have the channels as their first axis."""
-    return hlo.select(functools.reduce(hlo.bitwise_and, [each.inside for each in corner]), terms, 0)
+def _if_inside(around: Sequence[Neighbours], terms: Value) -> Value:
+    return hlo.select(functools.reduce(hlo.bitwise_and, [each.inside for each in around]), terms, 0)
 
 
 def _product(factors: Sequence[Value]) -> Value:
@@ -98,12 +98,12 @@ def _product(factors: Sequence[Value]) -> Value:
 
 @rule(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback, widen="x grid")
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    terms = []
-    for corner in Sampler(mode, padding, align_corners).corners(x, grid):
-        pixels, weight = hlo.gather(x, *_place(x, corner), at=1), _product([each.weight for each in corner])
-        # A point that is not finite has NaN weights, which show in an image and not in a volume.
-        terms.append(_if_inside(corner, pixels) * weight if x.rank == 4 else _if_inside(corner, pixels * weight))
-    return hlo.swap_axes(functools.reduce(hlo.add, terms), 0, 1)
+    around = Sampler(mode, padding, align_corners).neighbours(x, grid)
+    pixels = hlo.gather(x, *_place(x, around), at=1)  # with the channels first
+    weights = _product([each.weight for each in around])
+    # A point that is not finite has NaN weights, which show in an image and not in a volume.
+    terms = _if_inside(around, pixels) * weights if x.rank == 4 else _if_inside(around, pixels * weights)
+    return hlo.swap_axes(hlo.reduce_sum(terms, range(1, 1 + len(around))), 0, 1)
 
 
 @rule(
@@ -115,17 +115,18 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: b
 def grid_sample_backward(
     grad: Value, x: Value, grid: Value, mode: int, padding: int, align_corners: bool, *wanted: list[bool]
 ) -> list[Value]:
-    grad = hlo.swap_axes(grad, 0, 1)
-    by_x = hlo.full_like(x, 0)
-    by_grid = [hlo.full(grid.shape[:-1], 0, grid.dtype)] * (x.rank - 2)
-    for corner in Sampler(mode, padding, align_corners).corners(x, grid):
-        weights = [each.weight for each in corner]
-        by_x = hlo.scatter(by_x, *_place(x, corner), _if_inside(corner, grad * _product(weights)), 1, hlo.add)
-        if mode != NEAREST:
-            pull = hlo.reduce_sum(_if_inside(corner, hlo.gather(x, *_place(x, corner), at=1) * grad), [0])
-            for axis, each in enumerate(corner):
-                by_grid[axis] += _product([pull, each.slope, *weights[:axis], *weights[axis + 1 :]])
-    return [by_x, hlo.stack(by_grid[::-1], grid.rank - 1)]
+    around = Sampler(mode, padding, align_corners).neighbours(x, grid)
+    rank, place, weights = len(around), _place(x, around), [each.weight for each in around]
+    grad = hlo.reshape(hlo.swap_axes(grad, 0, 1), [x.shape[1], *[1] * rank, *grid.shape[:-1]])
+    by_x = hlo.scatter(hlo.full_like(x, 0), *place, _if_inside(around, grad * _product(weights)), 1, hlo.add)
+    if mode == NEAREST:
+        return [by_x, hlo.full_like(grid, 0)]
+    pull = hlo.reduce_sum(_if_inside(around, hlo.gather(x, *place, at=1) * grad), [0])
+    by_grid = [
+        hlo.reduce_sum(_product([pull, each.slope, *weights[:axis], *weights[axis + 1 :]]), range(rank))
+        for axis, each in enumerate(around)
+    ]
+    return [by_x, hlo.stack(by_grid[::-1], rank + 1)]
 
 
 @rule(aten.cudnn_grid_sampler, widen="x grid")

@@ -13,12 +13,22 @@ from fxhlo_maps.registry import rule
 aten = torch.ops.aten
 
 
-def checked(index: Value, size: Size, negative: bool = False) -> Value:
-    """Indices into an axis of this size. Only some ops let `negative` ones count from the end."""
-    wide = index.to(hlo.INDEX)
-    position = hlo.select(wide < 0, wide + size, wide) if negative else wide
-    hlo.check(lambda: (position >= 0) & (position < size), f"an index is out of range for an axis of size {size}")
-    return position if negative else index
+def checked(index: Value, size: Size) -> Value:
+    def inside() -> Value:
+        return (index.to(hlo.INDEX) >= 0) & (index.to(hlo.INDEX) < size)
+
+    hlo.check(inside, f"an index is out of range for an axis of size {size}")
+    return index
+
+
+def from_end(index: Value, size: Size) -> Value:
+    """For the ops that count negative indices from the end."""
+    index = index.to(hlo.INDEX)
+    return hlo.select(index < 0, index + size, index)
+
+
+def wrapped(index: Value, size: Size) -> Value:
+    return checked(from_end(index, size), size)
 
 
 def at_least_vector(x: Value) -> Value:
@@ -104,7 +114,7 @@ def coordinates(x: Value, given: dict[int, Value], length: Size | None = None) -
                 flat if len(given) == 1 else repeating_last(flat, 0, count_true(index), length), index.shape
             )
         else:
-            index = checked(index, x.shape[axis], negative=True)
+            index = wrapped(index, x.shape[axis])
             fits = length is None or index.shape[-1:] in ((), (1,), (length,))
             result.append(index if fits else repeating_last(index, index.rank - 1, index.shape[-1], length))
     return result
@@ -119,7 +129,7 @@ def last_sizes(given: dict[int, Value]) -> list[Value]:
     ]
 
 
-@rule(aten.index.Tensor, aten._unsafe_index)
+@rule(aten.index.Tensor)
 def index(x: Value, indices: list[Value | None], *, out: TensorType) -> Value:
     given, axes, at = by_axis(x, indices)
     length = None
@@ -127,6 +137,13 @@ def index(x: Value, indices: list[Value | None], *, out: TensorType) -> Value:
         own_axes = len(out.shape) - (x.rank - len(axes))
         length = counted(broadcast_count(last_sizes(given)), out.shape[at + own_axes - 1])
     return hlo.gather(x, coordinates(x, given, length), axes, at)
+
+
+@rule(aten._unsafe_index)
+def unchecked_index(x: Value, indices: list[Value | None]) -> Value:
+    """For decompositions, which vouch for their indices."""
+    given, axes, at = by_axis(x, indices)
+    return hlo.gather(x, [from_end(given[axis], x.shape[axis]) for axis in axes], axes, at)
 
 
 @rule(aten.embedding)
@@ -155,7 +172,7 @@ def require_within(index: Value, x: Value, but: int | None = None) -> None:
 
 @rule(aten.take)
 def take(x: Value, index: Value) -> Value:
-    return hlo.take(hlo.flatten(x), checked(index, x.numel, negative=True), 0)
+    return hlo.take(hlo.flatten(x), wrapped(index, x.numel), 0)
 
 
 @rule(aten.one_hot)

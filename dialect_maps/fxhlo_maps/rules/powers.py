@@ -16,6 +16,8 @@ aten, prims = torch.ops.aten, torch.ops.prims
 def power(x: Value, y: Value) -> Value:
     if x.dtype == torch.bool:
         return x | ~y
+    if x.dtype.is_complex:
+        return hlo.select((x == 0) & (hlo.real(y) > 0), 0, hlo.power(x, y))
     return _integer_power(x, y) if hlo.is_integer(x.dtype) else hlo.power(x, y)
 
 
@@ -39,6 +41,8 @@ def power_to_number(x: Value, exponent: Scalar, *, out: TensorType) -> Value:
         -1: lambda: 1 / x,
         -2: lambda: 1 / (x * x),
     }
+    if out.dtype == torch.float16:
+        del shortcuts[0.5], shortcuts[-0.5]
     if hlo.is_integer(x.dtype):
         hlo.require(exponent >= 0, "an integer cannot be raised to a negative number")
     if not sizes.is_symbolic(exponent) and exponent in shortcuts:
@@ -61,6 +65,11 @@ def _integer_power(x: Value, y: Value) -> Value:
 @elementwise(aten.exp2, prims.exp2)
 def exp2(x: Value) -> Value:
     return hlo.exp(_scaled(x, math.log(2))) if x.dtype.is_complex else hlo.power(2, x)
+
+
+@elementwise(aten.log2, prims.log2)
+def log2(x: Value) -> Value:
+    return _scaled(hlo.log(x), 1 / math.log(2)) if x.dtype.is_complex else hlo.log2(x)
 
 
 @elementwise(aten.log10, prims.log10)

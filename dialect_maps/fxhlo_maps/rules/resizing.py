@@ -94,7 +94,7 @@ def cubic(distance: Value, a: float = -0.75) -> Value:
     """Keys' cubic convolution kernel."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    return hlo.select(distance < 1, near, hlo.select(distance < 2, far, 0))
+    return hlo.select(distance < 1, near, hlo.select(distance >= 2, 0, far))
 
 
 def _lanczos(distance: Value) -> Value:

@@ -113,7 +113,7 @@ def index_add(x: Value, axis: Axis, index: Value, new: Value, *, alpha: Scalar) 
 
 @rule(aten.index_fill)
 def index_fill(x: Value, axis: Axis, index: Value, fill: Operand) -> Value:
-    return hlo.scatter(x, [checked(hlo.flatten(index), x.shape[axis], negative=True)], [axis], fill, axis)
+    return hlo.scatter(x, [indexing.wrapped(hlo.flatten(index), x.shape[axis])], [axis], fill, axis)
 
 
 @rule(aten.put)
@@ -122,7 +122,12 @@ def put(x: Value, index: Value, new: Value, accumulate: bool) -> Value:
     return hlo.reshape(flat, x.shape)
 
 
-@rule(aten.index_put, aten._unsafe_index_put, aten._index_put_impl, promote="new")
+@rule(aten._unsafe_index_put, promote="new")
+def unchecked_index_put(x: Value, indices: list[Value | None], new: Value, accumulate: bool) -> Value:
+    return index_put(x, indices, new, accumulate, unsafe=True)
+
+
+@rule(aten.index_put, aten._index_put_impl, promote="new")
 def index_put(x: Value, indices: list[Value | None], new: Value, accumulate: bool, unsafe: bool = False) -> Value:
     given, axes, at = indexing.by_axis(x, indices)
     own_axes = max(1 if is_mask(index) else index.rank for index in given.values())
@@ -130,7 +135,8 @@ def index_put(x: Value, indices: list[Value | None], new: Value, accumulate: boo
     new = hlo.reshape(new, ((1,) * rank + new.shape)[new.rank :])  # any axes beyond those have size 1
     reduce = "sum" if accumulate else None
     if not any(map(is_mask, given.values())):
-        return write(x, indexing.coordinates(x, given), axes, at, new, reduce)
+        position = indexing.from_end if unsafe else indexing.wrapped
+        return write(x, [position(given[axis], x.shape[axis]) for axis in axes], axes, at, new, reduce)
     if len(given) == 1:
         return _put_through_mask(x, *given.values(), at, new, accumulate)
     return _put_through_masks(x, given, axes, at, new, at + own_axes - 1, reduce)

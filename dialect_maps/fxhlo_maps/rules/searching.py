@@ -1,6 +1,7 @@
 """Finding values among others, and counting them into bins."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -144,13 +145,18 @@ def histogramdd_edges(
     ]
 
 
-@rule(aten._histogramdd_from_bin_cts)
-def histogramdd_evenly(
-    x: Value, bins: list[int], *, range: Sequence[float] | None, weight: Value | None, density: bool
+@rule(aten.histogramdd)
+def histogramdd(
+    x: Value, bins: int | list[int] | list[Value], range: Sequence[float] | None, weight: Value | None, density: bool
+) -> list[Any]:
+    edges: list[Any] = [bins] * x.shape[-1] if isinstance(bins, int) else bins
+    if not isinstance(edges[0], Value):
+        edges = histogramdd_edges(x, edges, range=range, weight=weight, density=density)
+    return [_histogram(_columns(x), edges, weight, density), edges]
+
+
+@rule(aten._histogramdd_from_bin_cts, aten._histogramdd_from_bin_tensors)
+def histogramdd_totals(
+    x: Value, bins: list[Any], *, range: Sequence[float] | None = None, weight: Value | None, density: bool
 ) -> Value:
-    return _histogram(_columns(x), histogramdd_edges(x, bins, range=range, weight=None, density=False), weight, density)
-
-
-@rule(aten._histogramdd_from_bin_tensors)
-def histogramdd(x: Value, edges: list[Value], *, weight: Value | None, density: bool) -> Value:
-    return _histogram(_columns(x), edges, weight, density)
+    return histogramdd(x, bins, range, weight, density)[0]

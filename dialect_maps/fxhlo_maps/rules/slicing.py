@@ -35,7 +35,7 @@ def agreed(length: Size, traced: Size) -> Size:
     return traced
 
 
-@rule(aten.slice.Tensor)
+@rule(aten.slice.Tensor, aten.slice_copy)
 def slice_axis(x: Value, axis: Axis, start: Size | None, end: Size | None, step: Size, *, out: TensorType) -> Value:
     first, length = _span(x.shape[axis], start, end, step)
     return hlo.slice_axis(x, axis, first, agreed(length, out.shape[axis]), step)
@@ -58,7 +58,7 @@ def _position(index: Size, size: Size, count: Size = 1) -> Size:
     return position
 
 
-@rule(aten.select.int)
+@rule(aten.select.int, aten.select_copy)
 def select(x: Value, axis: Axis, index: Size) -> Value:
     return hlo.select_index(x, axis, _position(index, x.shape[axis]))
 
@@ -68,12 +68,13 @@ def select_scatter(x: Value, new: Value, axis: Axis, index: Size) -> Value:
     return hlo.update_slice(x, hlo.unsqueeze(new, axis), axis, _position(index, x.shape[axis]))
 
 
-@rule(aten.narrow.default)
+@rule(aten.narrow.default, aten.narrow_copy)
 def narrow(x: Value, axis: Axis, start: Size, length: Size) -> Value:
     return hlo.slice_axis(x, axis, _position(start, x.shape[axis], length), length)
 
 
 @rule(aten.split_with_sizes, aten.split, aten.chunk, aten.unsafe_split, aten.unsafe_split_with_sizes)
+@rule(aten.split_with_sizes_copy, aten.split_copy, aten.unsafe_chunk)
 def split(x: Value, lengths: Any, axis: Axis, *, out: list[TensorType]) -> list[Value]:
     pieces = [piece.shape[axis] for piece in out]
     starts = [sizes.plain(start) for start in itertools.accumulate(pieces, initial=0)]
@@ -81,7 +82,7 @@ def split(x: Value, lengths: Any, axis: Axis, *, out: list[TensorType]) -> list[
     return [hlo.slice_axis(x, axis, start, length) for start, length in zip(starts, pieces)]
 
 
-@rule(aten.unbind.int)
+@rule(aten.unbind.int, aten.unbind_copy)
 def unbind(x: Value, axis: Axis, *, out: list[TensorType]) -> list[Value]:
     hlo.require(sizes.equal(x.shape[axis], len(out)), "unbind gives a fixed number of tensors")
     return [hlo.select_index(x, axis, index) for index in range(len(out))]
@@ -127,7 +128,7 @@ def _windows(count: Size, size: Size, step: Size) -> Value:
     return hlo.iota([count, size], 0) * step + hlo.iota([count, size], 1)
 
 
-@rule(aten.unfold)
+@rule(aten.unfold, aten.unfold_copy)
 def unfold(x: Value, axis: Axis, size: Size, step: Size, *, out: TensorType) -> Value:
     hlo.require(size <= x.shape[axis], f"a window of {size} elements must fit its axis")
     count = out.shape[axis] if len(out.shape) > 1 else 1

@@ -14,11 +14,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 @rule(aten.view.default, aten.reshape, aten._unsafe_view, aten._reshape_alias, aten.view_as, aten.reshape_as)
 @rule(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze, prims.reshape, prims.collapse_view, prims.split_dim)
+@rule(aten.view_copy.default, aten._reshape_copy, aten._reshape_alias_copy, aten.unsqueeze_copy, prims.collapse)
 def reshape(x: Value, *shape: Any, out: TensorType) -> Value:
     return hlo.reshape(x, out.shape)
 
 
-@rule(aten.squeeze.dim, aten.squeeze.dims, prims.squeeze)
+@rule(aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.squeeze_copy.dims, prims.squeeze)
 def squeeze(x: Value, axes: Axes) -> Value:
     for axis in axes:
         if sizes.is_symbolic(x.shape[axis]):
@@ -26,12 +27,12 @@ def squeeze(x: Value, axes: Axes) -> Value:
     return hlo.squeeze(x, [axis for axis in axes if x.shape[axis] == 1])
 
 
-@rule(aten.squeeze.default)
+@rule(aten.squeeze.default, aten.squeeze_copy.default)
 def squeeze_all(x: Value, axes: ReducedAxes) -> Value:
     return squeeze(x, axes)
 
 
-@rule(aten.expand, aten.expand_as, aten.broadcast_to)
+@rule(aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to)
 def expand(x: Value, shape: Any, *, implicit: bool = False, out: TensorType) -> Value:
     return hlo.broadcast_to(x, out.shape)
 
@@ -41,17 +42,17 @@ def broadcast_in_dim(x: Value, shape: list[hlo.Size], axes: list[int]) -> Value:
     return hlo.broadcast_in_dim(x, shape, axes)
 
 
-@rule(aten.permute, prims.transpose)
+@rule(aten.permute, aten.permute_copy, prims.transpose)
 def permute(x: Value, order: Axes) -> Value:
     return hlo.transpose(x, order)
 
 
-@rule(aten.transpose.int)
+@rule(aten.transpose.int, aten.transpose_copy)
 def transpose(x: Value, first: Axis, second: Axis) -> Value:
     return hlo.swap_axes(x, first, second)
 
 
-@rule(aten.t)
+@rule(aten.t, aten.t_copy)
 def transpose_matrix(x: Value) -> Value:
     return hlo.transpose(x, reversed(range(x.rank)))
 

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from fxhlo.graphs import leaves
+from fxhlo.torch_internals import example_value
 from fxhlo.tracing import Tracer
 from fxhlo_maps import schemas
 
@@ -20,6 +21,19 @@ _UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.u
 def changes_view(op: schemas.Op) -> bool:
     """Whether an in-place op, such as `squeeze_`, changes how its tensor sees memory and leaves the memory alone."""
     return schemas.writes(op) and torch.Tag.inplace_view in op.tags
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether, in the example call, a step along one axis falls within the memory that the finer axes span."""
+    axes = [(example_value(step), example_value(size)) for step, size in zip(tensor.stride(), tensor.shape)]
+    if any(step is None or not size for step, size in axes):
+        return False  # it is empty, or its sizes come from data
+    span = 1
+    for step, size in sorted(axis for axis in axes if axis[1] > 1):
+        if step < span:
+            return True
+        span += step * (size - 1)
+    return False
 
 
 def written_tensors(node: Node) -> list[Any]:

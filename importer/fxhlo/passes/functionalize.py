@@ -13,17 +13,21 @@ import torch
 from torch.fx import Graph, Node
 
 from fxhlo.graphs import REREAD, Rewriter, attribute, map_leaves, placeholders, result_type, site_of
-from fxhlo.passes.aliasing import Aliases, changes_view, producer, written_tensors
+from fxhlo.passes.aliasing import Aliases, changes_view, overlaps_itself, producer, written_tensors
 from fxhlo.torch_internals import expression
 from fxhlo.tracing import Tracer, argument_types
 from fxhlo_maps import schemas
-from fxhlo_maps.decompositions.aliasing import read_storage, write_through
+from fxhlo_maps.decompositions.aliasing import is_invertible, read_storage, resize_storage, write_through
 from fxhlo_maps.errors import UnsupportedError
 
 aten = torch.ops.aten
 
 _STORAGE_VIEWS = {aten.as_strided.default, aten.as_strided_.default, torch.ops.prims.as_strided.default}
-_STORAGE_READS = {*_STORAGE_VIEWS, aten.as_strided_copy.default}
+_STORAGE_SCATTERS = {aten.as_strided_scatter.default, torch.ops.prims.as_strided_scatter.default}
+_RESIZES = {aten.resize_.default, aten.resize_as_.default, aten.resize.default, aten.resize_as.default}
+_STORAGE_READS = {*_STORAGE_VIEWS, *_STORAGE_SCATTERS, *_RESIZES, aten.as_strided_copy.default}
+# These mean the same however often they reach one element.
+_FILLS = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_}
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class _Tensor:
     view: Node | None = None  # how this was taken from the base
     viewed: Node | None = None  # the base's value among the arguments of that view
     writes: int = 0
+    owner: Node | None = None  # for a root, the node whose strides say how it lies in memory
 
     @property
     def root(self) -> _Tensor:
@@ -42,6 +47,11 @@ class _Tensor:
         while tensor.base:
             tensor = tensor.base
         return tensor
+
+    def view_arguments(self, base: Any) -> Any:
+        """The args and kwargs that take the same view of another base."""
+        call, _ = producer(self.view)
+        return map_leaves(lambda leaf: base if leaf is self.viewed else leaf, (call.args, call.kwargs))
 
 
 def _rewritable(op: schemas.Op) -> bool:
@@ -81,7 +91,7 @@ class Functionalizer(Rewriter):
             elif node.op == "call_function":
                 self._visit(node)
             if node in self.followed_until:
-                self.tensors[node] = _Tensor(self.copies[node])
+                self.tensors[node] = _Tensor(self.copies[node], owner=node)
                 self.open_roots[self.tensors[node]] = self.followed_until[node]
         inputs = dict(enumerate(placeholders(self.source)))
         written = {index: self.tensors[node] for index, node in inputs.items() if node in self.tensors}
@@ -101,8 +111,12 @@ class Functionalizer(Rewriter):
     def _visit(self, node: Node) -> None:
         call, index = producer(node)
         op = node.target
-        if op in _STORAGE_READS:
-            self._address(node)
+        if op in _RESIZES:
+            self._resize(node)
+        elif op in _STORAGE_SCATTERS:
+            self._scatter_to_storage(node)
+        elif op in _STORAGE_READS:
+            self._address(node, *schemas.bind(op, node.args, node.kwargs).values())
         elif _rewritable(op):
             (self._change_view if changes_view(op) else self._assign)(node)
         elif index is not None and _rewritable(call.target):
@@ -126,20 +140,43 @@ class Functionalizer(Rewriter):
             parent, view = self.tensors[base], self.copies[node]
             self.tensors[node] = _Tensor(view, parent, view, *self.taken[producer(node)[0]][base])
 
-    def _address(self, node: Node) -> None:
-        """`as_strided` ignores the view that it is given and addresses the root's memory."""
-        tensor, shape, strides, offset = schemas.bind(node.target, node.args, node.kwargs).values()
+    def _storage(self, tensor: Node, shape: Any, strides: Any, offset: Any) -> tuple[_Tensor, tuple[Any, ...]]:
+        """`as_strided` ignores the view that it is given and addresses the root's memory, with these arguments."""
         root = self.tensors[tensor].root
-        owner = self.aliases.root(tensor)
-        self.addressed.add(owner)
-        start = expression(tensor.meta["val"].storage_offset()) if offset is None else offset
-        layout = [expression(size) for size in (owner.meta["val"].storage_offset(), *owner.meta["val"].stride())]
-        view = self.call(read_storage, (root.value, layout, *self._current((shape, strides, start))), {}, node)
-        self.copies[node] = view
-        if node.target in _STORAGE_VIEWS:
+        self.addressed.add(root.owner)
+        _, steps, first = _layout(root.owner)
+        return root, ([first, *steps], *self._current((shape, strides, _layout(tensor)[2] if offset is None else offset)))
+
+    def _address(self, node: Node, tensor: Node, *layout: Any) -> None:
+        root, arguments = self._storage(tensor, *layout)
+        self.copies[node] = view = self.call(read_storage, (root.value, *arguments), {}, node)
+        if schemas.returns_view(node.target):
             self.tensors[node] = _Tensor(view, root, view, root.value, root.writes)
         if changes_view(node.target):
             self._rebind(tensor, node)
+
+    def _scatter_to_storage(self, node: Node) -> None:
+        tensor, new, *layout = schemas.bind(node.target, node.args, node.kwargs).values()
+        root, arguments = self._storage(tensor, *layout)
+        call = (root.value, self._current(new), read_storage, (..., *arguments), {}, None)
+        result = self.call(write_through, call, {}, node, val=root.value.meta["val"])
+        if self.tensors[tensor] is not root:
+            result = self.call(read_storage, (result, *self._storage(tensor, *_layout(tensor))[1]), {}, node)
+        self.copies[node] = result
+
+    def _resize(self, node: Node) -> None:
+        """Memory can grow only if no other tensor shares it. If one does, the result is a view of what is there."""
+        source, (shape, strides, _) = node.args[0], _layout(node)
+        tensor, in_place = self.tensors[source], changes_view(node.target)
+        shared = source.op == "placeholder" or {each for each in self.tensors.values() if each.root is tensor} != {tensor}
+        if in_place and shared:
+            self._address(node, source, shape, strides, None)
+            return
+        self.addressed.add(source)
+        arguments = (self._read(tensor), _layout(source)[1], shape, strides)
+        self.copies[node] = self.call(resize_storage, arguments, {}, node)
+        if in_place:
+            self.tensors[node], tensor.value, tensor.owner = tensor, self.copies[node], node
 
     def _change_view(self, node: Node) -> None:
         self._copy(node, schemas.functional_form(node.target))
@@ -164,6 +201,8 @@ class Functionalizer(Rewriter):
         result = self.call(op, args, kwargs, node, val=self.tracer.result(op, *argument_types((args, kwargs))))
         several = not isinstance(result.meta["val"], torch.Tensor)
         for index, destination in enumerate(destinations):
+            if node.target.overloadpacket not in _FILLS and overlaps_itself(destination.meta["val"]):
+                raise _refusal(node, "writes to a view in which several elements share one address")
             self._write(self.tensors[destination], self.item(result, index) if several else result, node)
         if not several:
             self.tensors[node] = self.tensors[destinations[0]]
@@ -182,11 +221,9 @@ class Functionalizer(Rewriter):
         while tensor.base:
             call, index = producer(tensor.view)
             base = self._read(tensor.base)
-            if call.args[0] is not tensor.viewed:
-                raise _refusal(like, f"writes through a view made by {schemas.op_name(call.target)}")
-            arguments = (base, value, call.target, call.args[1:], call.kwargs, index)
+            arguments = (base, value, call.target, *tensor.view_arguments(...), index)
             tensor, value = tensor.base, self.call(write_through, arguments, {}, like, val=base.meta["val"])
-            written.append((tensor, value))
+            written = [*written, (tensor, value)] if is_invertible(call.target) else [(tensor, value)]
         writes = root.writes + 1
         for tensor, value in written:
             tensor.value, tensor.writes = value, writes
@@ -194,13 +231,17 @@ class Functionalizer(Rewriter):
     def _read(self, tensor: _Tensor) -> Node:
         if tensor.base and tensor.writes != tensor.root.writes:
             call, index = producer(tensor.view)
-            base = self._read(tensor.base)
-            args, kwargs = map_leaves(lambda leaf: base if leaf is tensor.viewed else leaf, (call.args, call.kwargs))
-            value = self.call(call.target, args, kwargs, call)
+            value = self.call(call.target, *tensor.view_arguments(self._read(tensor.base)), call)
             tensor.value = value if index is None else self.item(value, index)
             value.meta[REREAD] = tensor.value.meta[REREAD] = True
             tensor.writes = tensor.root.writes
         return tensor.value
+
+
+def _layout(node: Node) -> tuple[list[Any], list[Any], Any]:
+    """A tensor's shape, strides and storage offset."""
+    tensor = node.meta["val"]
+    return map_leaves(expression, (list(tensor.shape), list(tensor.stride()), tensor.storage_offset()))
 
 
 def _refusal(node: Node, problem: str) -> UnsupportedError:
