@@ -6,6 +6,7 @@ from collections import Counter
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from fxhlo.passes.functionalize import STORAGE_READS
 from fxhlo_maps import decompositions, schemas
 from fxhlo_maps.rules import RULES
 from fxhlo_maps.schemas import Op
@@ -15,18 +16,20 @@ def lowering_of(op: Op) -> str | None:
     """The first way in which an op is tried. A call can still be refused for its arguments."""
     if op in RULES or schemas.op_name(op) in RULES:
         return "rule"
+    if op in STORAGE_READS:
+        return "the importer"
     functional = schemas.functional_form(op) if schemas.writes(op) else None
     if functional is not None:
         kind = lowering_of(functional)
         return kind and f"{kind} of {schemas.op_name(functional)}"
-    if op in decompositions.OURS:
+    if op in decompositions.OURS or schemas.op_name(op) in decompositions.OURS:
         return "decomposition"
     return "torch's decomposition" if any(decompositions.lookup(op)) else None
 
 
 def built_in() -> dict[str, str]:
     """The kind of lowering of each op that has one, by name."""
-    ours = [op for op in [*RULES, *decompositions.OURS] if schemas.has_schema(op) or op in RULES]
+    ours = [op for op in [*RULES, *decompositions.OURS] if schemas.has_schema(op) or isinstance(op, str) or op in RULES]
     kinds = {schemas.op_name(op): lowering_of(op) for op in [*schemas.all_overloads("aten", "prims"), *ours]}
     return {name: kind for name, kind in sorted(kinds.items()) if kind}
 

@@ -25,7 +25,7 @@ aten = torch.ops.aten
 _STORAGE_VIEWS = {aten.as_strided.default, aten.as_strided_.default, torch.ops.prims.as_strided.default}
 _STORAGE_SCATTERS = {aten.as_strided_scatter.default, torch.ops.prims.as_strided_scatter.default}
 _RESIZES = {aten.resize_.default, aten.resize_as_.default, aten.resize.default, aten.resize_as.default}
-_STORAGE_READS = {*_STORAGE_VIEWS, *_STORAGE_SCATTERS, *_RESIZES, aten.as_strided_copy.default}
+STORAGE_READS = {*_STORAGE_VIEWS, *_STORAGE_SCATTERS, *_RESIZES, aten.as_strided_copy.default}
 # These mean the same however often they reach one element.
 _FILLS = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_}
 
@@ -79,7 +79,7 @@ class Functionalizer(Rewriter):
 
     @staticmethod
     def concerns(node: Node) -> bool:
-        return _rewritable(node.target) or node.target in _STORAGE_READS
+        return _rewritable(node.target) or node.target in STORAGE_READS
 
     def run(self) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
         """Returns the fields of `Prepared` that follow the graph."""
@@ -115,7 +115,7 @@ class Functionalizer(Rewriter):
             self._resize(node)
         elif op in _STORAGE_SCATTERS:
             self._scatter_to_storage(node)
-        elif op in _STORAGE_READS:
+        elif op in STORAGE_READS:
             self._address(node, *schemas.bind(op, node.args, node.kwargs).values())
         elif _rewritable(op):
             (self._change_view if changes_view(op) else self._assign)(node)
@@ -145,7 +145,10 @@ class Functionalizer(Rewriter):
         root = self.tensors[tensor].root
         self.addressed.add(root.owner)
         _, steps, first = _layout(root.owner)
-        return root, ([first, *steps], *self._current((shape, strides, _layout(tensor)[2] if offset is None else offset)))
+        return root, (
+            [first, *steps],
+            *self._current((shape, strides, _layout(tensor)[2] if offset is None else offset)),
+        )
 
     def _address(self, node: Node, tensor: Node, *layout: Any) -> None:
         root, arguments = self._storage(tensor, *layout)
@@ -168,7 +171,9 @@ class Functionalizer(Rewriter):
         """Memory can grow only if no other tensor shares it. If one does, the result is a view of what is there."""
         source, (shape, strides, _) = node.args[0], _layout(node)
         tensor, in_place = self.tensors[source], changes_view(node.target)
-        shared = source.op == "placeholder" or {each for each in self.tensors.values() if each.root is tensor} != {tensor}
+        shared = source.op == "placeholder" or {each for each in self.tensors.values() if each.root is tensor} != {
+            tensor
+        }
         if in_place and shared:
             self._address(node, source, shape, strides, None)
             return
