@@ -95,6 +95,12 @@ def add_product(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
     return x + (a if hlo.is_number(value, 1) else a * hlo.as_value(value, a.dtype)) * b
 
 
+# Dynamo writes `addcmul_` and `addcdiv_` with it. It is named by text because it exists only once Dynamo has.
+@elementwise("prims.fma.default")
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    return a * b + c
+
+
 @elementwise(aten.addcdiv)
 def add_quotient(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
     return x + (a if hlo.is_number(value, 1) else a * value) / b
