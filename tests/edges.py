@@ -2,10 +2,22 @@
 
 import math
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import fxhlo
+
+
+def dtypes(quick, slow):
+    """Runs a test for each dtype that is named, and marks the second lot as slow."""
+    names = [*quick.split(), *slow.split()]
+    marks = {name: [pytest.mark.slow] if name in slow.split() else [] for name in names}
+    return pytest.mark.parametrize("dtype", [pytest.param(getattr(torch, n), id=n, marks=marks[n]) for n in names])
+
+
+def named(names, module=torch):
+    return {name: getattr(module, name) for name in names.split()}
 
 
 def awkward(dtype):
@@ -19,26 +31,8 @@ def awkward(dtype):
         sizes = [0.0, 1e-3, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 41.0, 100.0, 1000.0, 1e20, math.inf]
         return torch.tensor([*sizes, *(-size for size in sizes), math.nan], dtype=dtype)
     info = torch.iinfo(dtype)
-    numbers = [
-        0,
-        1,
-        -1,
-        2,
-        -2,
-        3,
-        -3,
-        7,
-        -7,
-        12,
-        64,
-        65,
-        200,
-        2**24 + 1,
-        2**53 + 1,
-        -(2**53) - 3,
-        info.max,
-        info.min + 1,
-    ]
+    numbers = [0, 1, -1, 2, -2, 3, -3, 7, -7, 12, 64, 65, 200]
+    numbers += [2**24 + 1, 2**53 + 1, -(2**53) - 3, info.max, info.min + 1]
     return torch.tensor(sorted({n for n in numbers if info.min <= n <= info.max}), dtype=dtype)
 
 
@@ -47,8 +41,11 @@ def pairs(first, second=None):
     return tuple(axis.flatten() for axis in torch.meshgrid(first, first if second is None else second, indexing="ij"))
 
 
-def assert_all_match(functions, *args, exact=False, signed_zeros=True):
-    """`functions` maps names to functions of `args`. Those that eager refuses for these arguments are passed over."""
+def assert_all_match(functions, *args, exact=False, signed_zeros=True, or_float64=False):
+    """`functions` maps names to functions of `args`. Those that eager refuses for these arguments are passed over.
+
+    With `or_float64`, for functions whose float32 kernels lose digits, a finite value may be float64's instead.
+    """
     expected = {}
     for name, function in functions.items():
         try:
@@ -57,9 +54,15 @@ def assert_all_match(functions, *args, exact=False, signed_zeros=True):
             continue
     assert expected, "eager refuses every function"
     program = fxhlo.export(lambda *xs: {name: functions[name](*(x.clone() for x in xs)) for name in expected}, args)
+    results = program(*args)
+    if or_float64:
+        for name, eager in expected.items():
+            truth = functions[name](*(x.double() for x in args)).to(eager.dtype)
+            nearer = (results[name] - truth).abs() < (results[name] - eager).abs()
+            expected[name] = torch.where(nearer & eager.isfinite(), truth, eager)
     problems = [
         f"{name}: {problem}"
-        for name, result in program(*args).items()
+        for name, result in results.items()
         for ours, theirs in zip(pytree.tree_leaves(result), pytree.tree_leaves(expected[name]), strict=True)
         if (problem := _difference(ours, theirs, args, exact, signed_zeros))
     ]

@@ -15,7 +15,7 @@ import torch
 
 from . import coverage
 from .modes import MODES
-from .outcomes import Status, is_surprise, known_failures, merge_results, read_results
+from .outcomes import Status, is_surprise, known_failures, merge_results, passing_share, read_results
 from .trial import try_entry
 from .workers import run_all
 
@@ -63,6 +63,10 @@ def sweep(tasks, arguments):
         if counts:
             summary = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
             print(f"== {mode}: {summary} ({sum(outcome.seconds for outcome in outcomes):.0f} CPU s)")
+        required = MODES[mode].required
+        if required and len(outcomes) == len(MODES[mode].names()) and passing_share(outcomes) < required:
+            surprises += 1
+            print(f"== {mode}: {passing_share(outcomes):.1f}% pass, where {required}% must")
     return surprises
 
 

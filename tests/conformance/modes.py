@@ -22,6 +22,10 @@ def export_dynamic(case):
     return torch.export.export(case.module(), tensors, dynamic_shapes=(axes,) if tensors else None)
 
 
+def export_decomposed(case):
+    return export_static(case).run_decompositions()
+
+
 def export_traced(case):
     """torch.export does not follow autograd, so make_fx writes the backward ops down first."""
     graph = make_fx(lambda *tensors: case(*tensors), tracing_mode="fake")(*case.fresh_tensors())
@@ -67,6 +71,7 @@ def gradient(entry, case):
 
 @dataclass(frozen=True)
 class Mode:
+    summary: str
     dtype: torch.dtype = torch.float32
     required: int | None = None  # the percentage of entries that must pass
     database: dict = field(default_factory=lambda: OPERATORS)
@@ -86,19 +91,29 @@ def _has_in_place(entry):
     return entry.inplace_variant is not None
 
 
+def _of_dtype(dtype, required):
+    return Mode(f"{str(dtype).removeprefix('torch.')} samples", dtype, required)
+
+
 MODES = {
-    "float32": Mode(torch.float32, required=97),
-    "int64": Mode(torch.int64, required=97),
-    "bfloat16": Mode(torch.bfloat16, required=97),
-    "bool": Mode(torch.bool, required=95),
-    "uint8": Mode(torch.uint8, required=95),
-    "float16": Mode(torch.float16, required=95),
-    "float64": Mode(torch.float64, required=95),
-    "complex64": Mode(torch.complex64, required=95),
-    "dynamic": Mode(export=export_dynamic, required=90),
-    "inplace": Mode(applies=_has_in_place, form=in_place),
-    "out": Mode(applies=lambda entry: entry.supports_out, form=with_out),
-    "gradient": Mode(applies=lambda entry: entry.supports_autograd, form=gradient, export=export_traced),
-    "foreach": Mode(database=FOREACH),
-    "foreach-inplace": Mode(database=FOREACH, applies=_has_in_place, form=in_place),
+    "float32": _of_dtype(torch.float32, 97),
+    "int64": _of_dtype(torch.int64, 97),
+    "bfloat16": _of_dtype(torch.bfloat16, 97),
+    "bool": _of_dtype(torch.bool, 95),
+    "uint8": _of_dtype(torch.uint8, 95),
+    "float16": _of_dtype(torch.float16, 95),
+    "float64": _of_dtype(torch.float64, 95),
+    "complex64": _of_dtype(torch.complex64, 95),
+    "dynamic": Mode("every axis dynamic that export allows, also run at a second size", required=90, export=export_dynamic),
+    "decomposed": Mode("the graph in core ATen, after `run_decompositions()`", export=export_decomposed),
+    "inplace": Mode("the in-place form", applies=_has_in_place, form=in_place),
+    "out": Mode("the `out=` form", applies=lambda entry: entry.supports_out, form=with_out),
+    "gradient": Mode(
+        "the backward ops that autograd emits",
+        applies=lambda entry: entry.supports_autograd,
+        form=gradient,
+        export=export_traced,
+    ),
+    "foreach": Mode("the `_foreach` ops", database=FOREACH),
+    "foreach-inplace": Mode("their in-place forms", database=FOREACH, applies=_has_in_place, form=in_place),
 }

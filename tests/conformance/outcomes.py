@@ -76,3 +76,9 @@ def known_failures():
 def is_surprise(outcome, known):
     """A known failure must still fail, and a wrong value is never excused."""
     return outcome.status == Status.WRONG or outcome.failed != known
+
+
+def passing_share(outcomes):
+    """The percentage that pass, of the entries that count."""
+    counted = [outcome for outcome in outcomes if outcome.failed or outcome.status == Status.PASS]
+    return 100 * sum(not outcome.failed for outcome in counted) / len(counted)

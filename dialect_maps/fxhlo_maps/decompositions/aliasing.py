@@ -22,6 +22,11 @@ def fresh_literal(literal: Tensor) -> Tensor:
     return literal.clone()
 
 
+@decomposition(torch.ops.prims.resize)
+def resize(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor.resize_(shape)
+
+
 def _overloads(names: str) -> set[Op]:
     return {overload for name in names.split() for overload in overloads(getattr(aten, name))}
 

@@ -44,3 +44,33 @@ def normal(
 ) -> Tensor:
     _refuse_generator(generator)
     return torch.randn(shape, dtype=dtype) * std + mean
+
+
+@decomposition(aten.rrelu_with_noise_functional)
+def random_leaky_relu(
+    x: Tensor, noise: Tensor, low: Any = 1 / 8, high: Any = 1 / 3, training: bool = False, generator: Any = None
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return aten.leaky_relu(x, (low + high) / 2), noise.clone()
+    _refuse_generator(generator)
+    slopes = torch.where(x <= 0, aten.uniform(x, low, high), 1)
+    return x * slopes, slopes
+
+
+@decomposition(aten.rrelu_with_noise.default)
+def random_leaky_relu_writing_noise(x: Tensor, noise: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    result, slopes = random_leaky_relu(x, noise, *args, **kwargs)
+    noise.copy_(slopes)
+    return result
+
+
+@decomposition(aten.rrelu_with_noise_)
+def random_leaky_relu_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.copy_(random_leaky_relu_writing_noise(x, *args, **kwargs))
+
+
+@decomposition(aten._sample_dirichlet)
+def dirichlet(concentrations: Tensor, generator: Any = None) -> Tensor:
+    _refuse_generator(generator)
+    parts, limits = torch._standard_gamma(concentrations.double()), torch.finfo(concentrations.dtype)
+    return (parts / parts.sum(-1, keepdim=True)).to(concentrations.dtype).clamp(limits.tiny, 1 - limits.eps / 2)

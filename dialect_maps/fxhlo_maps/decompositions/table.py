@@ -16,8 +16,8 @@ OURS: dict[Op, Callable[..., Any]] = {}
 def decomposition(*ops: Op) -> Callable[[Function], Function]:
     """Register a function, written in torch, that takes the op's arguments as the graph holds them.
 
-    It may return NotImplemented to leave a call to torch's own decomposition. With no ops given, the function is
-    registered for itself, so that a pass can put it in a graph.
+    It may return NotImplemented to leave a call to torch's own decomposition. An op that is not defined yet can be
+    given by its name. With no ops given, the function is registered for itself, so that a pass can put it in a graph.
     """
 
     def decorate(function: Function) -> Function:
@@ -31,8 +31,7 @@ def decomposition(*ops: Op) -> Callable[[Function], Function]:
 
 def lookup(op: Op) -> Iterator[Callable[..., Any]]:
     """Ours first, then what eager itself runs for a composite op, then torch's table."""
-    if op in OURS:
-        yield OURS[op]
+    yield from (OURS[key] for key in (op, schemas.op_name(op)) if key in OURS)
     if schemas.is_composite(op):
         yield op.decompose
     if op in decomposition_table:

@@ -80,6 +80,10 @@ def convolution(
         pixels = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
         mixed = matmul(pixels, hlo.transpose(hlo.reshape(kernel, kernel.shape[:2]), [1, 0]), dtype)
         return channels.channels_first(hlo.reshape(mixed, [batch, *space, outputs]))
+    for axis, (count, size, (low, _)) in enumerate(zip(space, spread, padding)):
+        reach = sizes.plain((kernel.shape[axis + 2] - 1) * dilations[axis] + 1)
+        if count == 1 and sizes.is_static((size, reach)):
+            padding[axis] = (low, reach - low - size)  # IREE cannot compile a lone window that leaves input unread
     axes = "".join(f", {axis}" for axis in range(len(strides)))
     result = emit(
         "convolution",

@@ -22,11 +22,25 @@ def digamma(x: Value) -> Value:
     return hlo.select(x == 0, -1 / x, hlo.select(x == math.inf, x, hlo.digamma(x)))
 
 
+def polygamma(order: int, x: Value) -> Value:
+    if order == 0:
+        return digamma(x)
+    if order == 1:
+        sine = hlo.sin(math.pi * x)
+        rest = hlo.zeta(2, hlo.select(x < 0.5, 1 - x, x))
+        return hlo.select(x < 0.5, math.pi**2 / (sine * sine) - rest, hlo.select(x == math.inf, 0, rest))
+    factorial = float(math.factorial(order)) if order <= 170 else math.inf
+    return zeta(hlo.full_like(x, order + 1), x) * (factorial if order % 2 else -factorial)
+
+
 def zeta(s: Value, q: Value) -> Value:
     """Hurwitz's. The expansion needs q > 0, so the terms below 0 are summed as a difference of two more zetas."""
     s, q = hlo.broadcast_together(s, q)
     fraction = q - hlo.floor(q)
-    sums = hlo.zeta(s, hlo.stack([hlo.select(q < 0, fraction, q), 1 - fraction, 1 - q], 0))
+    starts = hlo.stack([hlo.select(q < 0, fraction, q), 1 - fraction, 1 - q], 0)
+    # Where the largest term overflows, the expansion would give NaN.
+    overflows = hlo.power(hlo.select(q < 0, hlo.minimum(fraction, 1 - fraction), q), -s) == math.inf
+    sums = hlo.select(overflows, hlo.power(starts, -s), hlo.zeta(s, starts))
     above, mirrored, beyond = (hlo.select_index(sums, 0, index) for index in range(3))
     total = hlo.select(q < 0, above + hlo.power(-1, s) * (mirrored - beyond), above)
     total = hlo.select((q <= 0) & (q == hlo.floor(q)), math.inf, total)

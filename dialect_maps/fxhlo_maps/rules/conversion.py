@@ -13,7 +13,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 @rule(aten.clone, aten.alias, aten.detach, aten.contiguous, prims.clone, prims.view_of, prims.device_put)
-@rule(aten.resolve_conj, aten.resolve_neg, aten._lazy_clone)
+@rule(aten.resolve_conj, aten.resolve_neg, aten._lazy_clone, aten.detach_copy)
 def same(x: Value) -> Value:
     """No value shares memory, so a copy is the value itself."""
     return x

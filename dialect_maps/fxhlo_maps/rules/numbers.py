@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import Size, Value
+from fxhlo_maps.hlo import Size, TensorType, Value
 from fxhlo_maps.registry import rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -47,3 +47,38 @@ def constrain_range(number: Size, *, min: int | None, max: int | None) -> None:
 @rule(aten._assert_tensor_metadata.default)
 def assert_metadata(x: Value, *expected: Any, **placement: Any) -> None:
     """Every value has been checked against its node's type already."""
+
+
+# Tokens keep effects in order. A check has no effect but on the status, so they carry nothing.
+@rule(aten._make_dep_token, prims._make_token)
+def token(*, out: TensorType) -> Value:
+    return hlo.full(out.shape, 0, out.dtype)
+
+
+@rule(prims._sink_tokens)
+def sink_tokens(tokens: list[Value]) -> None:
+    """Nothing is waiting."""
+
+
+@rule(aten._functional_assert_async)
+def assert_async_in_order(condition: Value, message: str, earlier: Value) -> Value:
+    assert_async(condition, message)
+    return earlier
+
+
+@rule(aten._functional_assert_scalar)
+def assert_scalar_in_order(condition: Any, message: str, earlier: Value) -> Value:
+    assert_scalar(condition, message)
+    return earlier
+
+
+@rule(aten._functional_sym_constrain_range, aten._functional_sym_constrain_range_for_size)
+def constrain_range_in_order(number: Size, low: int | None, high: int | None, earlier: Value) -> Value:
+    constrain_range(number, min=low, max=high)
+    return earlier
+
+
+@rule(prims.maximum_value, prims.minimum_value)
+def limit_of_dtype(dtype: torch.dtype, *, out: Size) -> Size:
+    """Torch has worked it out already."""
+    return out

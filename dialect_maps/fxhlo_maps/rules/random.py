@@ -56,10 +56,10 @@ def normal_like(x: Value, mean: Value, deviation: Value, *, out: TensorType) -> 
     return normal(mean, deviation, out=out)
 
 
-def _integers(shape: Shape, low: Size, high: Size) -> Value:
+def _integers(shape: Shape, low: Size, high: Size | Value) -> Value:
     """64 bits for each, so that the remainder's bias is negligible."""
     first, second = (word.to(torch.uint64) for word in hlo.random_words(shape))
-    return hlo.remainder((first << 32) | second, high - low).to(torch.int64) + low
+    return hlo.remainder((first << 32) | second, hlo.as_value(high - low, torch.uint64)).to(torch.int64) + low
 
 
 @rule(aten.randint.default, aten.randint.generator)
@@ -72,8 +72,8 @@ def randint_from(low: Size, high: Size, shape: Any, *, out: TensorType) -> Value
     return _integers(out.shape, low, high).to(out.dtype)
 
 
-@rule(aten.randint_like.default, aten.random.to)
-def randint_like(x: Value, high: Size, *, out: TensorType) -> Value:
+@rule(aten.randint_like.default, aten.randint_like.Tensor, aten.random.to)
+def randint_like(x: Value, high: Size | Value, *, out: TensorType) -> Value:
     return _integers(out.shape, 0, high).to(out.dtype)
 
 

@@ -5,26 +5,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from edges import assert_all_match, awkward, pairs
+from edges import assert_all_match, awkward, dtypes, named, pairs
 
 import fxhlo
 
 aten = torch.ops.aten
 
 
-def dtypes(quick, slow):
-    names = [*quick.split(), *slow.split()]
-    marks = {name: [pytest.mark.slow] if name in slow.split() else [] for name in names}
-    return pytest.mark.parametrize("dtype", [pytest.param(getattr(torch, n), id=n, marks=marks[n]) for n in names])
-
-
 every_dtype = dtypes("float32 int64", "uint8 bfloat16 float16 float64 int8 int32 bool complex64")
 real_dtypes = dtypes("float32", "int64 uint8 bfloat16 float16 float64 int8")
 float_dtypes = dtypes("float32", "bfloat16 float16 float64")
-
-
-def named(names, module=torch):
-    return {name: getattr(module, name) for name in names.split()}
 
 
 @every_dtype

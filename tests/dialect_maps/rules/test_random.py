@@ -37,6 +37,12 @@ def drawn():
             dropout=nn.functional.dropout(x + 1, 0.25),
             permutation=torch.randperm(N),
             replaced=torch.multinomial(weights, N, replacement=True),
+            gamma=torch._standard_gamma(x + 2.5),
+            small_gamma=torch._standard_gamma(x + 0.3),
+            dirichlet=torch._sample_dirichlet(torch.stack([x + 0.5, x + 3], 1))[:, 0],
+            rrelu=nn.functional.rrelu(x - 2, 0.25, 0.75, training=True),
+            poisson=torch.poisson(torch.stack([x + 0.7, x + 40, x])),
+            binomial=torch.binomial(torch.stack([x + 3, x + 500]), torch.stack([x + 0.3, x + 0.9])),
             unreplaced=torch.multinomial(weights.expand(N, -1), 2),
         )
 
@@ -55,6 +61,10 @@ def drawn():
         ("randn", stats.norm()),
         ("normal", stats.norm(1, 3)),
         ("exponential", stats.expon(scale=0.5)),
+        ("gamma", stats.gamma(2.5)),
+        ("small_gamma", stats.gamma(0.3)),
+        ("dirichlet", stats.beta(0.5, 3)),
+        ("rrelu", stats.uniform(-1.5, 1)),
     ],
 )
 def test_continuous_distributions(drawn, name, law):
@@ -84,6 +94,16 @@ def test_discrete_distributions(drawn, name, chances):
     counts = collections.Counter(tuple(each) if isinstance(each, list) else each for each in drawn[name].tolist())
     assert counts.keys() == chances.keys()
     assert stats.chisquare([counts[key] for key in chances], [N * p for p in chances.values()]).pvalue > UNLIKELY
+
+
+def test_counts(drawn):
+    *poisson, without_rate = drawn["poisson"]
+    assert not without_rate.any()
+    laws = stats.poisson(0.7), stats.poisson(40), stats.binom(3, 0.3), stats.binom(500, 0.9)
+    for counts, law in zip([*poisson, *drawn["binomial"]], laws, strict=True):
+        # Spread evenly over its own step of the distribution function, a count is uniform.
+        spread = law.cdf(counts.numpy()) - torch.rand(N).numpy() * law.pmf(counts.numpy())
+        assert stats.kstest(spread, "uniform").pvalue > UNLIKELY
 
 
 def test_draws_are_independent(drawn):
