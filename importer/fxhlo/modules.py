@@ -26,6 +26,7 @@ def text(module: Any, locations: bool = False, elide: bool = False) -> str:
 
 def place(location: Any) -> str:
     """The source line in an op's location, to end a message with."""
+    location = ir.Location.from_attr(location.attr, location.context)  # a diagnostic's comes as the base class
     while isinstance(location, ir.NameLoc):
         location = location.child_loc
     return f" ({location.filename}:{location.start_line})" if isinstance(location, ir.FileLineColLoc) else ""

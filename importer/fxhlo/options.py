@@ -1,5 +1,6 @@
 """The options of one import."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from fxhlo.compilation_cache import CompilationCache
 from fxhlo.pjrt import Device
 from fxhlo_maps import schemas
 from fxhlo_maps.calling import Rule
@@ -44,7 +46,11 @@ class Options:
     @property
     def placement(self) -> Any:
         """Where a program runs, as `Program` takes it."""
-        return self.device if self.cache is None else Device(self.device, self.cache)
+        if self.cache is None:
+            return self.device
+        device = copy.copy(self.device) if isinstance(self.device, Device) else Device(self.device)
+        device.cache = CompilationCache(self.cache)
+        return device
 
     @property
     def bundle(self) -> Target:

@@ -14,6 +14,8 @@ from fxhlo_maps.hlo import TensorType
 
 
 def rebound(lowered: Lowered, given: Mapping[str, Any]) -> Lowered:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected tensors by name, such as model.state_dict(), not a {type(given).__name__}")
     slots = {slot.name: slot for slot in lowered.signature.arguments if slot.role != "input"}
     weights, givers = dict(lowered.weights), {}
     for name, tensor in given.items():

@@ -27,6 +27,7 @@ def from_call(call: argparse.Namespace) -> dict[str, Any]:
     """The options that the call sets. The defaults are the library's."""
     options = {
         "device": call.device,
+        "cache": getattr(call, "cache", None),  # only the commands that run a module take it
         "checks": call.checks,
         "weights": call.weights,
         "quantization": call.quantization,
@@ -52,12 +53,19 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="what runs the module: a PJRT platform, a plugin's .so file, interpreter, iree, or file.py:function",
     )
+    parser.add_argument(
+        "--cache", metavar="FOLDER", type=Path, help="keep what PJRT compiles here, so that the next run starts sooner"
+    )
 
 
 def backend(call: argparse.Namespace) -> Any:
     if call.backend and call.device:
         raise UsageError("give either --backend or --device, not both")
+    if call.cache and call.cache.exists() and not call.cache.is_dir():
+        raise UsageError(f"--cache: {call.cache} is not a folder")
     found = _in_file(call, "backend")
+    if call.cache and (found is not None or call.backend in ("interpreter", "iree")):
+        raise UsageError(f"--cache keeps PJRT's executables, and {call.backend} makes none")
     if found is not None and not callable(found):
         raise UsageError(f"--backend: {call.backend} must be a function from a module's bytes and arrays to arrays")
     return found or call.backend

@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from fxhlo.archive import folder as native
-from fxhlo.archive import samples, torch_xla
-from fxhlo.archive.replacing import replacing
+from fxhlo.archive import replacing, samples, torch_xla
+from fxhlo.options import Options
 from fxhlo.program import Program
 
 __all__ = ["load", "save"]
 
 
-def load(folder: str | os.PathLike[str], *, device: Any = None) -> Program:
-    """Open what `Program.save` wrote. This needs none of the model's code, and runs none from the folder."""
-    return Program(native.read(Path(folder)).lowered, device)
+def load(folder: str | os.PathLike[str], *, device: Any = None, cache: str | os.PathLike[str] | None = None) -> Program:
+    """Open what `Program.save` wrote. This needs none of the model's code, and runs none from the folder.
+
+    `device` and `cache` are as for `export`.
+    """
+    return Program(native.read(Path(folder)).lowered, Options(device=device, cache=cache).placement)
 
 
 def save(
@@ -35,7 +38,7 @@ def save(
     if has_sample and format == "torch-xla":
         raise ValueError("the torch-xla format has no place for a sample")
     lowered = program._snapshot()
-    with replacing(Path(folder)) as draft:
+    with replacing.drafting(Path(folder)) as draft:
         if format == "torch-xla":
             torch_xla.write(draft, lowered, target_version)
         else:

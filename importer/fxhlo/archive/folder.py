@@ -48,6 +48,28 @@ def write(folder: Path, lowered: Lowered, sample: Sample | None, target_version:
 
 
 def read(folder: Path) -> Saved:
+    """Starts again if a save replaces the folder meanwhile, since the files read so far are another program's."""
+    while True:
+        edition = _edition(folder)
+        try:
+            saved = _read_once(folder)
+        except ArchiveError:
+            if _edition(folder) == edition:
+                raise
+        else:
+            if _edition(folder) == edition:
+                return saved
+
+
+def _edition(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (located(folder) / manifest.NAME).stat()
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _read_once(folder: Path) -> Saved:
     try:
         return _read(located(folder))
     except (ArchiveError, OSError, SafetensorError) as error:

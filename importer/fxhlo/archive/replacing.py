@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import glob
+import hashlib
 import os
 import shutil
 import uuid
@@ -15,10 +16,11 @@ from fxhlo.archive import manifest
 from fxhlo_maps.errors import ArchiveError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_LONGEST_NAME = 48  # at four bytes a character, this leaves room for a suffix
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def drafting(folder: Path) -> Iterator[Path]:
     """Gives an empty draft beside the folder. If the block succeeds, the draft becomes the folder."""
     try:
         target = folder.resolve()
@@ -29,7 +31,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         draft = _beside(target, f"draft-{uuid.uuid4().hex[:12]}")
         draft.mkdir()
         try:
-            with _claimed(draft):
+            with _claimed(draft, wait=True):  # another save may have taken it for abandoned, and be removing it
                 yield draft
                 for path in [*draft.rglob("*"), draft]:
                     _flush(path)
@@ -55,12 +57,17 @@ def located(folder: Path) -> Path:
 
 
 def _beside(target: Path, purpose: str) -> Path:
-    return target.parent / f".{target.name[:48]}.fxhlo-{purpose}"
+    name = target.name
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
+    return target.parent / f".{name}.fxhlo-{purpose}"
 
 
 def _recover(target: Path) -> None:
+    """Finish a swap in steps, wherever it stopped."""
     if (found := located(target)) != target:
         found.rename(target)
+    shutil.rmtree(_beside(target, "previous"), ignore_errors=True)
 
 
 def _own_files(target: Path) -> Collection[str]:
@@ -82,14 +89,14 @@ def _own_files(target: Path) -> Collection[str]:
 
 
 @contextlib.contextmanager
-def _claimed(draft: Path) -> Iterator[bool]:
+def _claimed(draft: Path, *, wait: bool = False) -> Iterator[bool]:
     """Whether no other save holds this draft. A claim ends with its process, however that ends."""
     import fcntl  # only saving needs a POSIX system
 
     descriptor = os.open(draft, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             is_ours = True
         except OSError:  # held, or the file system has no locks
             is_ours = False
@@ -148,11 +155,8 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 def _exchange_in_steps(draft: Path, target: Path) -> None:
-    aside = _beside(target, "previous")
-    shutil.rmtree(aside, ignore_errors=True)
     try:
-        target.rename(aside)
+        target.rename(_beside(target, "previous"))
         draft.rename(target)
     finally:
         _recover(target)
-    aside.rename(draft)

@@ -39,7 +39,12 @@ def _named_outputs(program: Program, outputs: Any) -> Tensors:
 
 
 def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=slot.model_dtype)
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if slot.number is None or not isinstance(value, int | float):
+        kind = "tensor" if slot.number is None else "number"
+        raise InputError(f"{slot.name}: expected a {kind}, but got a {type(value).__name__}")
+    return torch.tensor(value, dtype=slot.model_dtype)
 
 
 def make(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, expected: Any) -> Sample:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from fxhlo import modules
 from fxhlo.archive import manifest
@@ -23,11 +24,13 @@ def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
         (folder / name).mkdir()
     structure, arguments = lowered.structure, lowered.signature.arguments
     positions = {name: index for index, name in enumerate(structure.input_names())}
-    weights = [slot.name for slot in arguments if slot.role in WEIGHT_ROLES]
-    constants = {name: i for i, name in enumerate(n for n in weights if n not in lowered.state_dict_names)}
-    for name in weights:
+    stored = {slot.name: lowered.weights[slot.name] for slot in arguments if slot.role in WEIGHT_ROLES}
+    # A size that `specialize` has fixed is still an argument.
+    stored |= {slot.name: torch.tensor(slot.number, dtype=slot.dtype) for slot in arguments if slot.role == "size"}
+    constants = {name: i for i, name in enumerate(n for n in stored if n not in lowered.state_dict_names)}
+    for name, tensor in stored.items():
         with (folder / (f"constants/{constants[name]}" if name in constants else f"data/{name}")).open("wb") as file:
-            np.save(file, hlo.to_numpy(lowered.weights[name]), allow_pickle=False)
+            np.save(file, hlo.to_numpy(tensor), allow_pickle=False)
 
     def location(name: str, role: str = "input") -> dict[str, Any]:
         if role == "input":

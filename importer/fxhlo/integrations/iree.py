@@ -1,5 +1,7 @@
 """Compiles a module with IREE for this machine's CPU, and runs it."""
 
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from fxhlo_maps.errors import Error
 
 # IREE would otherwise compute float64 in float32.
 _FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]
+_LINES_SHOWN, _LONGEST_LINE = 8, 400
 _ELEMENT_TYPES = {
     "bool": "BOOL_8",
     "bfloat16": "BFLOAT_16",
@@ -32,7 +35,7 @@ def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.n
     try:
         binary = compiler.compile_str(text, target_backends=["llvm-cpu"], input_type="stablehlo", extra_args=_FLAGS)
     except compiler.CompilerToolError as error:
-        raise Error(f"IREE cannot compile the module: {error}") from error
+        raise Error(f"IREE cannot compile the module: {_first_diagnostic(str(error), text)}") from error
     context = runtime.SystemContext(config=runtime.Config("local-sync"))
     loaded = runtime.VmModule.copy_buffer(context.instance, binary)
     context.add_vm_module(loaded)
@@ -63,6 +66,13 @@ def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.n
         ]
 
     return call
+
+
+def _first_diagnostic(report: str, text: str) -> str:
+    """The whole report quotes the module, in lines that can be megabytes long."""
+    found = re.search(r"^<stdin>:(\d+):\d+: error: (.*)", report, re.MULTILINE)
+    lines = [found[2], text.split("\n")[int(found[1]) - 1].strip()] if found else report.splitlines()[:_LINES_SHOWN]
+    return "\n  ".join(textwrap.shorten(line, _LONGEST_LINE) for line in lines)
 
 
 def _plain(dtype: np.dtype) -> np.dtype:

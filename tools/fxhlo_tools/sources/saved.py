@@ -17,8 +17,10 @@ def is_named(call: argparse.Namespace) -> bool:
     """A folder that has lost its manifest counts too, so that the error says what is missing."""
     path = Path(call.model)
     try:
-        if not path.exists():
-            return path.with_name(f".{path.name}.fxhlo-previous").is_dir()
+        if not path.exists() and any(path.parent.glob(".*.fxhlo-previous")):
+            from fxhlo.archive.replacing import located
+
+            path = located(path)
         return any((path / name).is_file() for name in ("manifest.json", "module.mlirbc"))
     except (OSError, ValueError):
         return False
@@ -32,10 +34,11 @@ def load(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program",
     with terminal.progress(f"Loading {call.model}"):
         import fxhlo
         from fxhlo.archive import folder
+        from fxhlo.options import Options
 
         try:
             lowered, sample = folder.read(Path(call.model))
-            program = fxhlo.Program(lowered, call.device)
+            program = fxhlo.Program(lowered, Options(**options.from_call(call)).placement)
             if sizes := {str(name): size for given in call.size for name, size in given.items()}:
                 return program.specialize(**sizes), None
         except (fxhlo.ArchiveError, fxhlo.InputError) as error:
