@@ -1,6 +1,7 @@
 """Small models, and faults to plant in their lowering."""
 
 import inspect
+import math
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,7 @@ class Gate(nn.Module):
         normed = self.norm(wave)
         shifted = F.pad(normed, (2, 2))[..., 1:-3]
         change = shifted - x
-        return x + torch.sqrt(change.abs() + 0.5)
+        return x + change.tanh() * torch.sqrt(change.abs() + 0.5)
 
 
 class Layer(nn.Module):
@@ -82,7 +83,7 @@ class ResNet(nn.Module):
 
 
 def group_norm_rule(x, groups, weight, bias, eps, cudnn):
-    rows = hlo.reshape(x, [x.shape[0], groups, hlo.sizes.product(x.shape[1:]) // groups])
+    rows = hlo.reshape(x, [x.shape[0], groups, math.prod(x.shape[1:]) // groups])
     centred = rows - hlo.reduce_sum(rows, [2], keepdim=True) / rows.shape[2]
     variance = hlo.reduce_sum(centred * centred, [2], keepdim=True) / rows.shape[2]
     return hlo.reshape(centred * hlo.rsqrt(variance + 100 * eps), x.shape)

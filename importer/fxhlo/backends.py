@@ -1,6 +1,7 @@
 """Runs a module of static shapes on any back end: NumPy arrays in, NumPy arrays out."""
 
 import os
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,17 +51,22 @@ def load(module: bytes | str, backend: Any = None) -> Loaded:
 
 def _as_arrays(results: Any) -> list[np.ndarray]:
     results = results if isinstance(results, list | tuple) else [results]
-    return [hlo.to_numpy(each) if isinstance(each, torch.Tensor) else np.asarray(each) for each in results]
+    arrays = [hlo.to_numpy(each) if isinstance(each, torch.Tensor) else np.asarray(each) for each in results]
+    known = {hlo.numpy_dtype(dtype) for dtype in hlo.DTYPES}
+    for result, array in zip(results, arrays):
+        if array.dtype not in known:
+            raise Error(f"a back end must give a list of arrays of numbers, but this one gave {reprlib.repr(result)}")
+    return arrays
 
 
-def device_for(backend: Any) -> pjrt.Device:
-    """The back end, as a `Program` drives it."""
+def device_for(backend: Any, cache: str | os.PathLike[str] | None = None) -> pjrt.Device:
+    """The back end, as a `Program` drives it. Only PJRT's executables can go into a cache."""
     if callable(backend) or backend in _LOADERS:
         return _ArrayDevice(backend)
     if isinstance(backend, os.PathLike) or str(backend).endswith((".so", ".dylib", ".dll")):
-        return pjrt.Device(pjrt.plugin_device(os.path.abspath(backend)))
+        return pjrt.Device(pjrt.plugin_device(os.path.abspath(backend)), cache)
     try:
-        return pjrt.Device(backend)
+        return pjrt.Device(backend, cache)
     except Error as error:
         raise Error(f'{error}\nA back end may also be "interpreter", "iree" or the path of a PJRT plugin.') from None
 

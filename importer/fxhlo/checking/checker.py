@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from fxhlo import backends, capture
 from fxhlo.api import import_captured
-from fxhlo.checking import eager
+from fxhlo.checking import eager, rounding
 from fxhlo.checking.compare import Difference, compare, type_text
 from fxhlo.checking.explain import Call, Explainer, Key
 from fxhlo.checking.findings import OutputResult
@@ -48,7 +48,7 @@ def check(
     if backend is not None and settings.device is not None:
         raise ValueError("give either backend or device, not both")
     backend = settings.device if backend is None else backend
-    settings = replace(settings, device=backends.device_for(backend))
+    settings = replace(settings, device=backends.device_for(backend, settings.cache), cache=None)
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
@@ -97,12 +97,10 @@ class _Checker:
                 del expected[name, "state"]
 
         differences = {key: compare(actual[key], value) for key, value in expected.items()}
-        errors = {key: difference.error for key, difference in differences.items()}
         inputs = start | self._named_inputs(args, kwargs)
-        allowed = self.explainer.allowed(Call(number, inputs, our_start, expected, errors, draws))
+        allowed = self.explainer.allowed(Call(number, inputs, our_start, actual, expected, differences, draws))
         for key, value in expected.items():
-            is_excused = key not in allowed and self._has_type_of(key, actual[key], value)
-            difference = Difference() if is_excused else differences[key]
+            difference = differences[key] if key in allowed else self._compare_random(key, actual[key], value)
             self.outputs.append(OutputResult(*key, number, type_text(value), difference, allowed.get(key)))
 
     def _named_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,12 +126,14 @@ class _Checker:
         results |= {(name, "state"): value for name, value in state().items()}
         return results | {(name, "input"): value for name, value in inputs.items() if name in self.written}
 
-    def _has_type_of(self, key: Key, actual: Any, expected: Any) -> bool:
-        """All that can be said of random values. A size that comes from data may be random too."""
+    def _compare_random(self, key: Key, actual: Any, expected: Any) -> Difference:
+        """A size that comes from data may be random too."""
         results = self.signature.results
         measured = {slot.number for slot in results if slot.role == "size"}
         is_measured = any(measured & sizes.symbols_in(*slot.sizes) for slot in results if slot.name == key[0])
-        return is_measured or type_text(actual) == type_text(expected)
+        if is_measured and (actual.dtype, actual.dim()) == (expected.dtype, expected.dim()):
+            return Difference()
+        return rounding.without_values(actual, expected)
 
     def report(self, backend: Any) -> Report:
         finder, notes = self.explainer.finder, list(dict.fromkeys(self.explainer.notes))
@@ -142,7 +142,7 @@ class _Checker:
             unchecked = dict.fromkeys(output.name for output in self.outputs if output.allowed is None)
             notes.append(
                 f"The model draws random numbers, first at {random[0].node} ({random[0].source}), and the module's "
-                f"are not eager's. Only shape and dtype could be compared for {', '.join(unchecked) or 'the draws'}. "
+                f"are not eager's. Only shape, dtype and NaN could be compared for {', '.join(unchecked) or 'the draws'}. "
                 f"The nodes that draw none ({len(nodes) - len(random)}) were each compared on eager's inputs."
             )
         platform = self.program._runtime.device.device.platform

@@ -28,6 +28,7 @@ class Difference:
     expected: Any = None
     # What no tolerance can excuse: another shape, dtype or NaN. The error is then infinite.
     mismatch: str = ""
+    mean: float = 0.0  # of the elements' errors, where there is no mismatch
 
     def __str__(self) -> str:
         if self.index is None:
@@ -73,7 +74,7 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, finite_only: bool = F
         return Difference()
     inexact = is_inexact(expected.dtype)
     scale, floor = (typical(expected), max(_floor(actual.dtype), _floor(expected.dtype))) if inexact else (0, 0)
-    error, largest, worst, unequal, not_finite = 0.0, 0.0, 0, 0, 0
+    error, largest, total, worst, not_finite = 0.0, 0.0, 0.0, 0, 0
     for start in range(0, len(expected), _CHUNK):
         ours, theirs = (tensor[start : start + _CHUNK].to(wide_dtype(tensor.dtype)) for tensor in (actual, expected))
         same = (ours == theirs) | (ours.isnan() & theirs.isnan())
@@ -83,11 +84,11 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, finite_only: bool = F
             gaps = (ours - theirs).abs().masked_fill(same, 0)
             errors = ((gaps - floor) / (theirs.abs() + (scale or floor))).masked_fill(gaps <= floor, 0)
             wild = ~same & ~finite
-            gaps, errors = gaps.masked_fill(wild, math.inf), errors.clamp(max=1e300).masked_fill(wild, math.inf)
-            not_finite += int(wild.sum())
+            gaps, errors = gaps.masked_fill(wild, math.inf), errors.clamp(max=1e200).masked_fill(wild, math.inf)
+            total, not_finite = total + errors.sum().item(), not_finite + int(wild.sum())
         else:
             gaps = errors = (ours.double() - theirs.double()).abs().clamp(min=1).masked_fill(same, 0)
-            unequal += int((~same).sum())
+            total += int((~same).sum())
         largest = max(largest, gaps.max().item())
         if errors.max() > error:
             error, worst = errors.max().item(), start + int(errors.argmax())
@@ -95,8 +96,9 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, finite_only: bool = F
         return Difference(0.0, largest)
     index = tuple(worst // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
     mismatch = f"NaN or infinity on one side only, in {not_finite} of {len(expected)} elements" if not_finite else ""
-    error = error if inexact else unequal / len(expected)
-    return Difference(error, largest, index, actual[worst].item(), expected[worst].item(), mismatch)
+    mean = 0.0 if mismatch else total / len(expected)
+    values = actual[worst].item(), expected[worst].item()
+    return Difference(error if inexact else mean, largest, index, *values, mismatch, mean)
 
 
 def typical(flat: torch.Tensor) -> float:

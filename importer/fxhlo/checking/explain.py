@@ -10,8 +10,9 @@ import torch
 from fxhlo import graphs, passes
 from fxhlo.capture import Captured, Source
 from fxhlo.checking import rounding
-from fxhlo.checking.compare import compare
+from fxhlo.checking.compare import Difference, compare
 from fxhlo.checking.finder import Finder
+from fxhlo.checking.findings import NodeResult
 from fxhlo.checking.replay import Replay
 from fxhlo.decompose import Lowerings
 from fxhlo.options import Options
@@ -21,6 +22,8 @@ from fxhlo.tying import merge_tied_weights
 Key = tuple[str, str]  # the name and the role of something that a call gives
 # Whatever this little rounding could hide is harmless, so the nodes need no look.
 _SLIGHT = 1e-4
+# A mean error from which on two results have little in common.
+_UNRELATED = 0.25
 
 
 class Call(NamedTuple):
@@ -29,9 +32,13 @@ class Call(NamedTuple):
     number: int
     inputs: Mapping[str, Any]  # by name, with eager's state from before the call
     our_state: Mapping[str, torch.Tensor]  # from before the call
+    actual: Mapping[Key, Any]
     expected: Mapping[Key, Any]
-    errors: Mapping[Key, float]
+    differences: Mapping[Key, Difference]
     draws: bool  # whether either side drew random numbers
+
+    def beyond(self, allowed: Mapping[Key, float]) -> list[Key]:
+        return [key for key, limit in allowed.items() if self.differences[key].error > limit]
 
 
 class Explainer:
@@ -51,7 +58,7 @@ class Explainer:
     def allowed(self, call: Call) -> dict[Key, float]:
         """The error that rounding explains in each result that is not random."""
         allowed = {key: rounding.output_tolerance(value) for key, value in call.expected.items()}
-        if call.draws or self.every_node or any(call.errors[key] > limit for key, limit in allowed.items()):
+        if call.draws or self.every_node or call.beyond(allowed):
             try:
                 self._explain(call, allowed)
             except Exception as error:  # the verdict on the outputs stands without it
@@ -64,10 +71,10 @@ class Explainer:
             earlier = [node for node, source in self._placeholders().items() if source.name in random_state]
             flags = self._by_key(self._replay(call).depend_on_draws(earlier))
             self.random = {key for key, is_random in flags.items() if is_random}
-        unclear = [key for key, limit in allowed.items() if key not in self.random and call.errors[key] > limit]
+        unclear = [key for key in call.beyond(allowed) if key not in self.random]
         if unclear:
             self._allow_eagers_rounding(call, unclear, allowed)
-        is_settled = all(call.errors[key] <= allowed[key] <= _SLIGHT for key in unclear)
+        is_settled = all(call.differences[key].error <= allowed[key] <= _SLIGHT for key in unclear)
         if (is_settled and not (call.draws or self.every_node)) or (self.finder and self.finder.first):
             return
 
@@ -83,8 +90,8 @@ class Explainer:
                 self.finder, self.examined_call = finder, call.number
         if finder.first is None:
             replayed = self._by_key(finder.replay.outputs())
-            for key in unclear:
-                self._allow_drift(call, key, chained.get(key), replayed.get(key), finder, allowed)
+            for key in call.beyond({key: allowed[key] for key in unclear}):
+                self._allow_drift(call, key, chained.get(key), replayed.get(key), finder.tipped, allowed)
 
     def _allow_eagers_rounding(self, call: Call, keys: Sequence[Key], allowed: dict[Key, float]) -> None:
         """Eager's own distance from a float64 run tells how much rounding there is."""
@@ -92,21 +99,25 @@ class Explainer:
             exact, replayed = (self._by_key(self._replay(call, wide).finish()) for wide in (True, False))
             for key in keys:
                 if allowed[key] and key in exact:  # integers have no tolerance to widen
-                    allowed[key] = rounding.with_noise(allowed[key], rounding.noise(replayed[key], exact[key]))
+                    noise = rounding.noise(replayed[key], exact[key])
+                    allowed[key] = rounding.with_noise(allowed[key], call.differences[key], noise)
 
     def _allow_drift(
-        self, call: Call, key: Key, chained: Any, replayed: Any, finder: Finder, allowed: dict[Key, float]
+        self, call: Call, key: Key, chained: Any, replayed: Any, tipped: NodeResult | None, allowed: dict[Key, float]
     ) -> None:
         """Each node is right, so what they come to one after another differs from eager by rounding alone."""
-        if call.errors[key] <= allowed[key]:
-            return
-        expected, name = call.expected[key], f"{key[0]} in call {call.number + 1}"
-        drift = rounding.with_noise(rounding.output_tolerance(expected), rounding.noise(chained, replayed))
-        allowed[key] = max(allowed[key], drift)
-        if call.errors[key] <= allowed[key]:
-            if finder.tipped:
-                place = f"{finder.tipped.node} ({finder.tipped.source})"
-                self.notes.append(f"{name} differs because a tie or a near tie fell the other way at {place}.")
+        expected, difference, name = call.expected[key], call.differences[key], f"{key[0]} in call {call.number + 1}"
+        # A node that went another way explains the result that follows from it, but not just any result.
+        is_stray = difference.mean > _UNRELATED and rounding.noise(call.actual[key], chained).mean > _UNRELATED
+        if not (tipped and is_stray):
+            drift = rounding.noise(chained, replayed)
+            allowed[key] = max(allowed[key], rounding.with_noise(rounding.output_tolerance(expected), difference, drift))
+        if difference.error <= allowed[key]:
+            if tipped:
+                self.notes.append(
+                    f"{name} differs, and is as right as eager's: a tie, a near tie or a free choice of sign or order "
+                    f"fell the other way at {tipped.node} ({tipped.source})."
+                )
         elif compare(replayed, expected).error > allowed[key]:
             self.notes.append(
                 f"{name}: the captured graph differs from the model even in eager PyTorch. Look for Python state or "

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from fxhlo import graphs
 from fxhlo.capture import Captured, Source
 from fxhlo.checking import rounding
-from fxhlo.checking.compare import compare, type_text
+from fxhlo.checking.compare import compare, is_inexact, type_text
 from fxhlo.checking.findings import NodeResult
 from fxhlo.checking.replay import Replay, Step
 from fxhlo.checking.reproducer import Reproducer
@@ -45,7 +45,7 @@ class Finder:
         self.nodes: list[NodeResult] = []
         self.first: NodeResult | None = None
         self.reproducer: Reproducer | None = None
-        # The first op at which inherited error changed an integer or a truth value.
+        # The first op that rightly went another way than eager: at a tie, a near tie or a free choice of sign.
         self.tipped: NodeResult | None = None
 
     def run(self) -> list[Any]:
@@ -89,14 +89,13 @@ class Finder:
             alone |= segment.add(step, from_eager)
         for step in steps:
             # Where the back end may rightly give other values or sizes, the chain goes on from eager's.
-            if not measured_symbols(step) - self.captured.facts.examples.keys():
-                copies = segment.add(step, from_ours)
-                chained |= {node: copy for node, copy in copies.items() if rounding.is_unique(step, node)}
+            if rounding.is_determined(step) and measured_symbols(step) <= self.captured.facts.examples.keys():
+                chained |= segment.add(step, from_ours)
         program = segment.program([*alone.values(), *chained.values()], self.options)
         results = iter(program(*segment.arguments.values()))
         own, totals = dict(zip(alone, results)), dict(zip(chained, results))
         for step in steps:
-            self._record(step, own, totals)
+            self._record(step, {node: own[node] for node in step.tensors}, totals)
 
     def _record(self, step: Step, own: Mapping[Node, torch.Tensor], totals: Mapping[Node, torch.Tensor]) -> None:
         for node, expected in step.tensors.items():
@@ -104,7 +103,7 @@ class Finder:
                 self.errors[node] = compare(totals[node], expected).error
                 if type_text(totals[node]) == type_text(expected):
                     self.ours[node] = totals[node]
-        verdicts = {node: rounding.judge(self.replay, step, node, own[node]) for node in step.tensors}
+        verdicts = {node: rounding.judge(self.replay, step, node, own) for node in step.tensors}
         worst = max(verdicts, key=lambda node: (verdicts[node].is_fault, verdicts[node].difference.error))
         verdict, site = verdicts[worst], graphs.site_of(step.node)
         result = NodeResult(
@@ -125,7 +124,8 @@ class Finder:
             random=step.draws,
         )
         self.nodes.append(result)
-        if not self.tipped and any(self.errors.get(n) and not x.is_floating_point() for n, x in step.tensors.items()):
+        has_flipped = any(self.errors.get(node) and not is_inexact(x.dtype) for node, x in step.tensors.items())
+        if not self.tipped and (has_flipped or any(each.is_alternative for each in verdicts.values())):
             self.tipped = result
         if verdict.is_fault and self.first is None and not self._search_bodies(step):
             self.first, self.reproducer = result, self._reproducer(step, worst, result)

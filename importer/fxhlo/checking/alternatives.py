@@ -1,0 +1,96 @@
+"""Ops with more than one right result: the order of equal elements, and the vectors of a factorisation."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import linalg
+from torch.fx import Node
+
+from fxhlo.checking.compare import compare
+from fxhlo.checking.replay import Step, packet_of
+from fxhlo_maps import schemas
+
+aten = torch.ops.aten
+
+Results = Mapping[int, torch.Tensor]  # those of an op's results that the graph uses, by position
+Arguments = Mapping[str, Any]
+
+# Among equal elements, these may give the position of any.
+_ORDERINGS = {aten.topk, aten.sort, aten.argsort, aten.kthvalue, aten.median, aten.nanmedian, aten.mode}
+
+
+def is_as_right(step: Step, result: Node, ours: Mapping[Node, torch.Tensor], limit: float) -> bool:
+    """Whether a result that is not eager's is another right one."""
+    packet, position = packet_of(step.node), _position(step, result)
+    if packet in _ORDERINGS and (packet is aten.argsort or position == 1):
+        return _picks_equal_elements(_arguments(step), ours[result], step.results[result])
+    invariants, free = _FACTORISATIONS.get(packet, (None, ()))
+    if invariants is None or position not in free or any(ours[n].shape != x.shape for n, x in step.tensors.items()):
+        return False
+    arguments = _arguments(step)
+    a = next(iter(arguments.values())).to(torch.complex128)
+    scale = linalg.matrix_norm(a, keepdim=True).clamp(min=torch.finfo(torch.float64).tiny)
+    sides = [{_position(step, node): x.to(a) for node, x in side.items()} for side in (ours, step.tensors)]
+    pairs = zip(*(invariants(a, scale, side, arguments) for side in sides))
+    return all((mine - eagers).abs().max() <= limit * max(a.shape[-2:]) ** 0.5 for mine, eagers in pairs)
+
+
+def _position(step: Step, result: Node) -> int:
+    return 0 if result is step.node else result.args[1]
+
+
+def _arguments(step: Step) -> Arguments:
+    bound = schemas.bind(step.node.target, step.node.args, step.node.kwargs)
+    return {name: step.inputs[value] if isinstance(value, Node) else value for name, value in bound.items()}
+
+
+def _picks_equal_elements(arguments: Arguments, ours: torch.Tensor, expected: torch.Tensor) -> bool:
+    x, axis = arguments["self"], arguments.get("dim", -1)
+    if arguments.get("stable") or not x.dim():
+        return False
+    ours, expected = (each.to(x.device) if each.dim() == x.dim() else each.unsqueeze(axis) for each in (ours, expected))
+    is_valid = ((ours >= 0) & (ours < x.shape[axis])).all() and ours.sort(axis).values.diff(dim=axis).all()
+    return bool(is_valid) and not compare(x.gather(axis, ours), x.gather(axis, expected)).error
+
+
+# Each of the following gives matrices, with elements of at most about 1, that all right results have in common.
+
+
+def _hermitian(a: torch.Tensor, scale: torch.Tensor, results: Results, arguments: Arguments) -> Iterator[torch.Tensor]:
+    lower = (a if arguments["UPLO"].upper() == "L" else a.mH).tril()
+    yield from _diagonalised((lower + lower.tril(-1).mH) / scale, results[1])
+
+
+def _singular(a: torch.Tensor, scale: torch.Tensor, results: Results, arguments: Arguments) -> Iterator[torch.Tensor]:
+    a, u, v = a / scale, results.get(0), results.get(2)
+    if v is not None:
+        v = v if "some" in arguments else v.mH  # only the old `torch.svd` gives V itself
+        yield from _diagonalised(a.mH @ a, v)
+    if u is not None:
+        yield from _diagonalised(a @ a.mH, u)
+    if u is not None and v is not None:
+        yield u.mH @ a @ v
+
+
+def _general(a: torch.Tensor, scale: torch.Tensor, results: Results, arguments: Arguments) -> Iterator[torch.Tensor]:
+    a, vectors = a / scale, results.get(1)
+    values = results[0].unsqueeze(-2) / scale if 0 in results else (results[1].mH @ a @ results[1]).diagonal(0, -2, -1)
+    values = values.reshape(*a.shape[:-2], 1, -1)
+    yield (values - linalg.eigvals(a).unsqueeze(-1)).abs().sort().values  # the same in any order
+    if vectors is not None:
+        yield linalg.vector_norm(vectors, dim=-2)
+        yield a @ vectors - vectors * values
+
+
+def _diagonalised(a: torch.Tensor, vectors: torch.Tensor) -> Iterator[torch.Tensor]:
+    yield vectors.mH @ vectors
+    yield vectors.mH @ a @ vectors
+
+
+# The invariants of each op, and the positions of the results that are right in any sign, phase or order.
+_FACTORISATIONS: dict[Any, tuple[Callable[..., Iterator[torch.Tensor]], tuple[int, ...]]] = {
+    **dict.fromkeys([aten.linalg_eigh, aten._linalg_eigh], (_hermitian, (1,))),
+    **dict.fromkeys([aten.linalg_svd, aten._linalg_svd, aten.svd], (_singular, (0, 2))),
+    **dict.fromkeys([aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals], (_general, (0, 1))),
+}
