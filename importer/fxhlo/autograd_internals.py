@@ -4,6 +4,7 @@ The heavy modules are imported where they are used, so that `import fxhlo` does 
 """
 
 import contextlib
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -137,4 +138,17 @@ def through_aot_autograd(graph: torch.fx.GraphModule, examples: Any, **compilers
 
         return compile_graph
 
-    return aot_autograd(**{name: boxed(compiler) for name, compiler in compilers.items()})(graph, examples)
+    boxes = {name: boxed(compiler) for name, compiler in compilers.items()}
+    return aot_autograd(**boxes, partition_fn=_split_passes)(graph, examples)
+
+
+def _split_passes(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """The backward pass computes again what is cheap or checkpointed, but never repeats a draw of random numbers."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)

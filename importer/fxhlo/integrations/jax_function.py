@@ -21,7 +21,7 @@ from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_maps.hlo import TensorType
 from fxhlo_maps.hlo.dtypes import numpy_dtype
 
-_TURN_ON_X64 = 'call jax.config.update("jax_enable_x64", True) first'
+_TURN_ON_X64 = 'which JAX has turned off; call jax.config.update("jax_enable_x64", True) first'
 _NARROWER = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
 
 
@@ -36,12 +36,17 @@ def to_jax(runtime: Runtime) -> tuple[dict[str, Any], "JaxFunction"]:
         for name in store.names:
             if (tensor := store.current(name)).is_meta:
                 raise InputError(f"{name} is on the meta device, so it has no values to give to JAX")
-            array = _within_x64_setting(name, np.array(hlo.to_numpy(tensor)))
-            if isinstance(runtime.device, Mesh):
-                weights[name] = runtime.device.place(name, array)
-            else:
-                weights[name] = jax.device_put(array, runtime.device.device if runtime.device_choice else None)
+            array = np.array(hlo.to_numpy(tensor))
+            _check_x64_setting(name, array.dtype)
+            weights[name] = _placed(runtime, name, array)
     return weights, JaxFunction(runtime)
+
+
+def _placed(runtime: Runtime, name: str, array: np.ndarray) -> jax.Array:
+    if isinstance(runtime.device, Mesh):
+        return runtime.device.place(name, array)
+    with jax.enable_x64(True):  # an int64 state that was narrowed would overflow unnoticed
+        return jax.device_put(array, runtime.device.device if runtime.device_choice else None)
 
 
 class JaxFunction:
@@ -149,21 +154,23 @@ def _array(slot: Slot, given: Any) -> Any:
     expected, dtype = f"{slot.name}: expected {TensorType(slot.sizes, slot.dtype)}", numpy_dtype(slot.dtype)
     if not isinstance(given, jax.Array | np.ndarray | np.generic):
         raise InputError(f"{expected}, a JAX or NumPy array, but got a {type(given).__name__}")
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype and dtype not in _NARROWER:
-        raise InputError(f"{expected}, which JAX has turned off; {_TURN_ON_X64}")
+    _check_x64_setting(slot.name, dtype)
     if given.dtype not in (dtype, _NARROWER.get(dtype, dtype)) or given.ndim != len(slot.sizes):
         raise InputError(f"{expected}, but got {given.dtype}{list(given.shape)}")
-    if jax.dtypes.canonicalize_dtype(given.dtype) != given.dtype and _is_on_this_host(given):
-        return _within_x64_setting(slot.name, np.asarray(given))
-    return given
+    return given if isinstance(given, jax.Array) else _within_x64_setting(slot.name, np.asarray(given))
+
+
+def _check_x64_setting(name: str, dtype: np.dtype) -> None:
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype and dtype not in _NARROWER:
+        raise InputError(f"{name} needs all 64 bits of {dtype}, {_TURN_ON_X64}")
 
 
 def _within_x64_setting(name: str, array: np.ndarray) -> np.ndarray:
-    """With x64 off, JAX would narrow a 64-bit array without a word. Only integers that lose nothing may be."""
+    """With x64 off, JAX would narrow a NumPy array of integers without a word. It may if they lose nothing."""
     if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return array
-    if array.dtype not in _NARROWER or not np.array_equal(narrow := array.astype(_NARROWER[array.dtype]), array):
-        raise InputError(f"{name} needs all 64 bits of {array.dtype}, which JAX has turned off; {_TURN_ON_X64}")
+    if not np.array_equal(narrow := array.astype(_NARROWER[array.dtype]), array):
+        raise InputError(f"{name} needs all 64 bits of {array.dtype}, {_TURN_ON_X64}")
     return narrow
 
 

@@ -85,5 +85,5 @@ def _is_certain(condition: Any, values: Dimensions) -> bool:
     left, right = (evaluated(side, values) for side in condition.args)
     try:
         return bool(_ORDERINGS.get(condition.rel_op, operator.eq)(left, right))
-    except jax.core.InconclusiveDimensionOperation:
+    except jax.errors.InconclusiveDimensionOperation:
         return False

@@ -4,7 +4,7 @@ import fnmatch
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,8 +37,10 @@ class Mesh(Device):
         self.signature, self.specs = lowered.signature, _match(patterns, lowered)
         for slot in self.signature.arguments:
             self._sharding(slot.name, slot.sizes)
+        self._has_run = False
         if self.mesh.is_multi_process:
-            self._compare_between_processes(lowered.weights)
+            weights = ((name, hlo.to_numpy(tensor)) for name, tensor in lowered.weights.items())
+            _compare_between_processes(weights, "seed torch alike in all, or load one checkpoint")
 
     def _sharding(self, name: str | None, shape: Sequence[Any] = ()) -> NamedSharding:
         spec = self.specs.get(name, PartitionSpec()) if name else PartitionSpec()
@@ -54,15 +56,6 @@ class Mesh(Device):
         if len({each for names in used for each in names}) != sum(map(len, used)):
             raise InputError(f"{name}: {spec} uses an axis of the mesh twice")
         return NamedSharding(self.mesh, spec)
-
-    def _compare_between_processes(self, weights: Mapping[str, torch.Tensor]) -> None:
-        """Each process fills its own devices, so a weight that differed would go unnoticed."""
-        from jax.experimental import multihost_utils
-
-        sums = np.array([zlib.crc32(hlo.to_numpy(tensor).tobytes()) for tensor in weights.values()], np.uint32)
-        for name, column in zip(weights, multihost_utils.process_allgather(sums).T):
-            if len(set(column)) > 1:
-                raise InputError(f"{name} differs between processes; seed torch alike in all, or load one checkpoint")
 
     def place(self, name: str, array: np.ndarray) -> jax.Array:
         """Each device of this process gets a copy of its share, and of nothing else."""
@@ -92,7 +85,11 @@ class Mesh(Device):
         partitioned = jax.jit(
             main,
             in_shardings=[self._sharding(slot.name, each.shape) for slot, each in zip(arguments, kind.inputs)],
-            out_shardings=[self._sharding(slot.replaces, shape) for slot, (shape, _) in zip(results, types)],
+            # An output stays where XLA computes it, so that no device must hold all the gradients or all the logits.
+            out_shardings=[
+                self._sharding(slot.replaces, shape) if slot.replaces else None
+                for slot, (shape, _) in zip(results, types)
+            ],
             donate_argnums=[index for index, slot in enumerate(arguments) if slot.name in state],
             keep_unused=True,
         )
@@ -106,10 +103,12 @@ class Mesh(Device):
         return executable.as_text()
 
     def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
-        arrays = [
-            each if isinstance(each, jax.Array) else self.place(slot.name, each)
-            for slot, each in zip(self.signature.arguments, arguments, strict=True)
-        ]
+        named = {slot.name: each for slot, each in zip(self.signature.arguments, arguments, strict=True)}
+        inputs = {name: each for name, each in named.items() if not isinstance(each, jax.Array)}
+        if self.mesh.is_multi_process and not self._has_run:  # to compare at every call would cost a round trip
+            _compare_between_processes(inputs.items(), "give every process the whole batch, and it takes its share")
+        self._has_run = True
+        arrays = (named | {name: self.place(name, each) for name, each in inputs.items()}).values()
         with jax.enable_x64(True), jax.set_mesh(self.mesh):
             return executable(*arrays)
 
@@ -124,8 +123,20 @@ def _same(array: Any) -> Any:
     return array
 
 
+def _compare_between_processes(arrays: Iterable[tuple[str, np.ndarray]], advice: str) -> None:
+    """Each process fills its own devices, so an array that differed would go unnoticed."""
+    from jax.experimental import multihost_utils
+
+    sums = {name: zlib.crc32(array.tobytes()) for name, array in arrays}
+    for name, column in zip(sums, multihost_utils.process_allgather(np.array([*sums.values()], np.uint32)).T):
+        if len(set(column)) > 1:
+            raise InputError(f"{name} differs between processes; {advice}")
+
+
 def _match(patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> dict[str, PartitionSpec]:
     """The spec of each argument that is not simply copied to every device. The first pattern that fits wins."""
+    if not isinstance(patterns, Mapping):
+        raise TypeError(f"expected a dict from name patterns to PartitionSpecs, but got {patterns!r}")
     for pattern, spec in patterns.items():
         if not (isinstance(pattern, str | re.Pattern) and isinstance(spec, PartitionSpec)):
             raise TypeError(f"expected a name pattern and a jax.sharding.PartitionSpec, but got {pattern!r}: {spec!r}")
@@ -133,6 +144,9 @@ def _match(patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> dict[
     names = {name: [name] for name in slots}
     for name, holder in lowered.state_dict_names.items():
         names.get(holder, []).append(name)  # a tied weight answers to all its names
+    for name, slot in slots.items():
+        if owner := _parameter_behind(slot, slots):
+            names[name] += names[owner]
     specs, unused = {}, list(patterns)
     for slot in slots.values():
         fitting = [pattern for pattern in patterns if any(_fits(pattern, name) for name in names[slot.name])]
@@ -145,8 +159,7 @@ def _match(patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> dict[
             f"the pattern {unused[0]!r} matches no argument of the program. Patterns are like '*.weight'; "
             f"the inputs are {inputs}, and program.signature lists the weights"
         )
-    owners = {name: name.rpartition(".")[0] for name, slot in slots.items() if _is_optimizer_state(slot, slots)}
-    return specs | {name: specs[owner] for name, owner in owners.items() if owner in specs}
+    return specs
 
 
 def _fits(pattern: Pattern, name: str) -> bool:
@@ -155,7 +168,7 @@ def _fits(pattern: Pattern, name: str) -> bool:
     return pattern == name or fnmatch.fnmatchcase(name, pattern)
 
 
-def _is_optimizer_state(slot: Slot, slots: Mapping[str, Slot]) -> bool:
-    """It is named after its parameter, as `fc.weight.exp_avg` is, and lies where that lies."""
+def _parameter_behind(slot: Slot, slots: Mapping[str, Slot]) -> str | None:
+    """An optimiser's state is named after its parameter, as `fc.weight.exp_avg` is, and answers to its names too."""
     owner = slots.get(slot.name.rpartition(".")[0])
-    return owner is not None and owner.role == "parameter" and slot.role == "buffer" and owner.sizes == slot.sizes
+    return owner.name if owner and (owner.role, slot.role, owner.sizes) == ("parameter", "buffer", slot.sizes) else None

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,18 @@ from torch.fx import GraphModule, Node
 
 from fxhlo import autograd_internals as autograd
 from fxhlo import capture, graphs
-from fxhlo import torch_internals as internals
 from fxhlo.api import import_captured
+from fxhlo.integrations.torch_layouts import Layout, laid_out
 from fxhlo.lower import RANDOM_STATE
 from fxhlo.options import Options
 from fxhlo.program import Program
+from fxhlo.runtime import EXECUTABLES_KEPT
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_maps.hlo import sizes
+
+# Where each symbol is read: which argument or result, which of its `_sizes_of`, and in what form.
+Places = dict[sympy.Symbol, tuple[int, int, sizes.Linear]]
 
 
 def backend(
@@ -30,7 +34,9 @@ def backend(
     """`options` are those of `fxhlo.export`, and `dump`, a folder that gets each graph's StableHLO."""
     if mode not in (None, "default"):
         raise ValueError(f"the mode {mode!r} is Inductor's; the fxhlo back end has no modes")
-    options = dict(options or {})
+    options, known = dict(options or {}), ["dump", *(field.name for field in fields(Options))]
+    if unknown := [name for name in options if name not in known]:
+        raise ValueError(f"the fxhlo back end has no option {unknown[0]!r}; it has {', '.join(known)}")
     folder = options.pop("dump", None)
     settings = Options(**options)
     if settings.weights == "constants":
@@ -58,69 +64,67 @@ class CompiledGraph:
 
     def __init__(self, options: Options, folder: str | os.PathLike[str] | None, kind: str, module: GraphModule) -> None:
         self.options, self.folder, self.kind = options, folder, kind
-        inputs = graphs.placeholders(module.graph)
-        self.outputs = graphs.leaves(module.graph.output_node().args[0])
-        self.positions = {node: index for index, node in enumerate(inputs)}
-        examples = [node.meta.get("val") for node in inputs]
-        self.input_sizes = [graphs.type_of(_sizes_of(example)) for example in examples]
-        self.layouts = [_layout(leaf.meta.get("val")) if isinstance(leaf, Node) else None for leaf in self.outputs]
-        captured = capture.from_graph(module, examples)
+        inputs, outputs = graphs.placeholders(module.graph), graphs.leaves(module.graph.output_node().args[0])
         # An input that is only handed on, such as a weight saved for the backward pass, needs no copy.
-        captured.graph.output_node().args = (
-            [None if leaf in self.positions else new for leaf, new in zip(self.outputs, _results(captured))],
+        self.handed_on = {index: inputs.index(leaf) for index, leaf in enumerate(outputs) if leaf in inputs}
+        examples = [node.meta.get("val") for node in inputs]
+        computed = {
+            index: leaf.meta.get("val")
+            for index, leaf in enumerate(outputs)
+            if isinstance(leaf, Node) and index not in self.handed_on
+        }
+        self.input_symbols = _symbols_in({index: _sizes_of(example) for index, example in enumerate(examples)})
+        shapes = {index: each.shape if torch.is_tensor(each) else [each] for index, each in computed.items()}
+        self.data_symbols = {s: place for s, place in _symbols_in(shapes).items() if s not in self.input_symbols}
+        layouts = {index: Layout.of(each) for index, each in computed.items() if torch.is_tensor(each)}
+        self.layouts = functools.lru_cache(EXECUTABLES_KEPT)(
+            lambda *values: {index: layout.substituted(dict(values)) for index, layout in layouts.items()}
         )
-        self.captured = captured
-        self.programs = [self._import(captured)]
+        self.captured = capture.from_graph(module, examples)
+        end = self.captured.graph.output_node()
+        end.args = ([None if index in self.handed_on else leaf for index, leaf in enumerate(end.args[0])],)
+        self.programs = [self._import(self.captured)]
 
     def _import(self, captured: capture.Captured) -> Program:
         with autograd.unset_fake_temporarily():
             program = import_captured(captured, self.options)
         if self.folder is not None:
-            _write(Path(self.folder), self.kind, program.text(locations=True))
+            _write(Path(self.folder).expanduser(), self.kind, program.text(locations=True))
         return program
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        values = self._symbols(arguments)
-        program = self._program_for(arguments, values)
+        values = _read(self.input_symbols, arguments)
+        program = self._program_for(arguments, values) if values else self.programs[0]
         if RANDOM_STATE in program.signature.state:
             # Otherwise every graph would draw the same numbers, and `torch.manual_seed` would not repeat them.
             program.reset(seed=int(torch.randint(2**62, (), device="cpu")))
         results = program(*arguments)
-        outputs = [
-            arguments[self.positions[leaf]] if leaf in self.positions else _laid_out(result, layout, values)
-            for leaf, result, layout in zip(self.outputs, results, self.layouts, strict=True)
-        ]
+        outputs = laid_out(results, self.layouts(*values.items(), *_read(self.data_symbols, results).items()))
+        for index, position in self.handed_on.items():
+            outputs[index] = arguments[position]
         arguments.clear()  # so that the backward pass frees what was saved for it
         return outputs
 
-    def _symbols(self, arguments: Sequence[Any]) -> dict[sympy.Symbol, int]:
-        values = {}
-        for traced, argument in zip(self.input_sizes, arguments):
-            for size, actual in zip(traced, _sizes_of(argument)):
-                if linear := sizes.as_linear(size):
-                    values.setdefault(linear.symbol, (actual - linear.offset) // linear.scale)
-        return values
-
     def _program_for(self, arguments: Sequence[Any], values: Mapping[sympy.Symbol, int]) -> Program:
         """A lowering may assume more about sizes than Dynamo guards. Other sizes get a module of their own."""
-        for program in self.programs if values else ():
-            try:
-                program._runtime.bind(arguments, {})
-            except InputError:
-                continue
-            return program
-        if not values:
-            return self.programs[0]
+        for program in self.programs:
+            if _refusal(program, arguments) is None:
+                return program
         facts = self.captured.facts
         examples = {symbol: values.get(symbol, example) for symbol, example in facts.examples.items()}
         program = self._import(replace(self.captured, facts=replace(facts, examples=examples)))
-        program._runtime.bind(arguments, {})
+        if refusal := _refusal(program, arguments):
+            raise refusal
         self.programs.append(program)
         return program
 
 
-def _results(captured: capture.Captured) -> list[Any]:
-    return list(captured.graph.output_node().args[0])
+def _refusal(program: Program, arguments: Sequence[Any]) -> InputError | None:
+    try:
+        program._runtime.bind(arguments, {})
+    except InputError as error:
+        return error
+    return None
 
 
 def _sizes_of(argument: Any) -> list[Any]:
@@ -129,25 +133,20 @@ def _sizes_of(argument: Any) -> list[Any]:
     return [argument]
 
 
-def _layout(example: Any) -> tuple[list[Any], Any, torch.device] | None:
-    if not isinstance(example, torch.Tensor):
-        return None
-    return graphs.type_of(example.stride()), internals.expression(example.storage_offset()), example.device
+def _symbols_in(traced: Mapping[int, Sequence[Any]]) -> Places:
+    places: Places = {}
+    for index, numbers in traced.items():
+        for position, size in enumerate(graphs.type_of(list(numbers))):
+            if (linear := sizes.as_linear(size)) and linear.symbol.is_integer:
+                places.setdefault(linear.symbol, (index, position, linear))
+    return places
 
 
-def _laid_out(result: Any, layout: Any, values: Mapping[sympy.Symbol, int]) -> Any:
-    """Give a result eager's strides: later code may `view` it, and AOTAutograd rebuilds views from them."""
-    if layout is None or result is None:
-        return result
-    *strides, offset = (sizes.substituted(size, values) for size in (*layout[0], layout[1]))
-    result = result.to(layout[2])
-    if not sizes.is_static([*strides, offset]) or not result.numel() or (*strides, offset) == (*result.stride(), 0):
-        return result
-    end = offset + 1 + sum((size - 1) * stride for size, stride in zip(result.shape, strides))
-    placed = result.new_empty(end).as_strided(result.shape, strides, offset)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    placed[distinct].copy_(result[distinct])
-    return placed.detach()
+def _read(places: Places, actual: Sequence[Any]) -> dict[sympy.Symbol, int]:
+    return {
+        symbol: (_sizes_of(actual[index])[position] - linear.offset) // linear.scale
+        for symbol, (index, position, linear) in places.items()
+    }
 
 
 def _write(folder: Path, kind: str, text: str) -> None:

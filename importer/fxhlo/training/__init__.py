@@ -9,6 +9,7 @@ from fxhlo.api import import_captured
 from fxhlo.lower import lower
 from fxhlo.options import Options
 from fxhlo.program import Program
+from fxhlo.training.algorithms import algorithm_for
 from fxhlo.training.joint import JointTrace
 from fxhlo.training.optimizers import TracedOptimizer
 from fxhlo.training.step import TrainingStep
@@ -47,8 +48,9 @@ def export_training_step(
     It trains its own copy of the weights, and reads the learning rate from `optimizer` at each call.
     """
     settings = Options(**options)
+    algorithm = algorithm_for(optimizer)
     trace = JointTrace(model, args, kwargs, dynamic_shapes, settings)
-    traced = TracedOptimizer(optimizer, model)
+    traced = TracedOptimizer(optimizer, algorithm, model)
     with trace.recording():
         loss, gradients = trace.differentiate(traced.parameters)
         traced.record_update(trace.recorder, gradients)

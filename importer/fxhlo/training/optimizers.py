@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxhlo import autograd_internals as autograd
 from fxhlo.capture import Source
-from fxhlo.training.algorithms import Algorithm, algorithm_for
+from fxhlo.training.algorithms import Algorithm
 from fxhlo.training.recorder import JointRecorder
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError, UnsupportedError
@@ -17,8 +17,8 @@ from fxhlo_maps.errors import InputError, UnsupportedError
 class TracedOptimizer:
     """Ties a program's buffers to a torch optimiser."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
-        self.optimizer, self.algorithm = optimizer, algorithm_for(optimizer)
+    def __init__(self, optimizer: torch.optim.Optimizer, algorithm: Algorithm, model: torch.nn.Module) -> None:
+        self.optimizer, self.algorithm = optimizer, algorithm
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
             raise UnsupportedError("the optimiser holds a tensor that is not among the model's parameters")
