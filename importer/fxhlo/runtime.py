@@ -13,7 +13,7 @@ from fxhlo import data_checks, guards, modules
 from fxhlo.lower import Lowered
 from fxhlo.narrowing import fitted
 from fxhlo.pjrt import Device
-from fxhlo.signature import Slot
+from fxhlo.signature import WEIGHT_ROLES, Slot
 from fxhlo.tying import overlap
 from fxhlo.weights import Store
 from fxhlo_maps.errors import InputError
@@ -71,6 +71,8 @@ class Runtime:
         wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
         self._narrowed = [(position, wide[name]) for position, (name, *_) in enumerate(self._outputs) if wide.get(name)]
         self._is_dynamic = any(slot.role == "size" or slot.shape_label for slot in rest)
+        self._is_plain = _is_plain(lowered)
+        self._last_plain_call: tuple[Any, Any] = None, None  # the kinds of its arguments, and its executable
 
     @functools.cached_property
     def device(self) -> Device:
@@ -82,25 +84,34 @@ class Runtime:
             return modules.to_bytes(self.lowered.module)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        kinds, executable = self._last_plain_call
+        if executable and not kwargs and kinds == _kinds(args):
+            return self._repeat(executable, args)
         inputs, values, key = self.bind(args, kwargs)
         # State is one value, and a call consumes it. Calls of a program without state may overlap.
         with self.lock if self.store.state else contextlib.nullcontext():
             arrays, values, key = self.device_arguments(inputs, values, key)
             executable = self.executables.get(key, lambda: self._compile(values))
+            if self._is_plain and not kwargs:
+                self._last_plain_call = _kinds(args), executable
             results = self.device.run(executable, arrays)
             self.store.carry_over(results)
             if self._has_status and (status := self.device.get(results[-1], _HOST).item()):
                 data_checks.raise_failed_check(self.lowered.module, status)
             return self._deliver(inputs, results)
 
+    def _repeat(self, executable: Any, args: Sequence[torch.Tensor]) -> Any:
+        """A plain program, called like last time, has nothing left to check. For a small one that is most of the cost."""
+        device, where = self.device, args[0].device if args else _HOST
+        with self.lock:
+            arrays = [*self.store.arrays(device), *map(device.put, args)]
+        return self.lowered.structure.unflatten([device.get(each, where) for each in device.run(executable, arrays)])
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], guards.Sizes, Hashable]:
         """The checked inputs by name, the sizes that they give, and what tells their executable from others."""
         inputs = dict(zip(self._input_names, self.lowered.structure.flatten(args, kwargs)))
         given = [inputs[slot.name] for slot in self._inputs]
-        kinds = tuple(
-            [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else (x if type(x) is int else None) for x in given]
-        )
-        values, key = self._calls.get(kinds, lambda: self._solve(given))
+        values, key = self._calls.get(_kinds(given), lambda: self._solve(given))
         self.lowered.input_rules.check(inputs)
         for name in self._written:
             _check_writable(name, inputs)
@@ -183,6 +194,23 @@ class Runtime:
         for name, index in self._written.items():
             inputs[name].detach().copy_(get(results[index], inputs[name].device))
         return self.lowered.structure.unflatten(outputs)
+
+
+def _kinds(given: Sequence[Any]) -> Hashable:
+    """All that the signature has to know about these arguments."""
+    return tuple([(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x if type(x) is int else None for x in given])
+
+
+def _is_plain(lowered: Lowered) -> bool:
+    """Whether tensors go in and come out just as they are, with no state and no condition beyond their kinds."""
+    signature, structure = lowered.signature, lowered.structure
+    inputs = [slot for slot in signature.arguments if slot.role not in WEIGHT_ROLES]
+    return (
+        lowered.input_rules == guards.InputRules()
+        and [slot.name for slot in inputs] == list(structure.parameters)
+        and [slot.name for slot in signature.results] == structure.output_names()
+        and all(slot.number is None and slot.narrowed_from is None for slot in (*inputs, *signature.results))
+    )
 
 
 def _check_writable(name: str, inputs: Mapping[str, Any]) -> None:
