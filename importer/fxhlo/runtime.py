@@ -101,7 +101,7 @@ class Runtime:
             return self._deliver(inputs, results)
 
     def _repeat(self, executable: Any, args: Sequence[torch.Tensor]) -> Any:
-        """A plain program, called like last time, has nothing left to check. For a small one that is most of the cost."""
+        """A plain program, called like last time, has nothing to check. For a small one that is most of the cost."""
         device, where = self.device, args[0].device if args else _HOST
         with self.lock:
             arrays = [*self.store.arrays(device), *map(device.put, args)]

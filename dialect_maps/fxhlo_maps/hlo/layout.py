@@ -58,7 +58,9 @@ def broadcast_in_dim(x: Value, shape: Sequence[Size], axes: Iterable[int]) -> Va
     shape, axes = _shape(shape), list(axes)
     if x.shape == shape and axes == sorted(axes):
         return x
-    x = with_shape(x, [1 if _stretches(size, shape[axis]) else shape[axis] for size, axis in zip(x.shape, axes, strict=True)])
+    x = with_shape(
+        x, [1 if _stretches(size, shape[axis]) else shape[axis] for size, axis in zip(x.shape, axes, strict=True)]
+    )
     if x.shape == shape and axes == sorted(axes):
         return x
     result, placement = TensorType(shape, x.dtype), array_attribute(axes)
@@ -86,9 +88,14 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     result = TensorType(_shape(shape), x.dtype)
     if x.shape == result.shape:
         return x
+    if x.reshaped_from is not None:
+        return reshape(x.reshaped_from, shape)
     if sizes.is_static(result.shape):
-        return emit("reshape", [x], result)
-    return emit("dynamic_reshape", [x, hlo.size_vector(shape)], result)
+        reshaped = emit("reshape", [x], result)
+    else:
+        reshaped = emit("dynamic_reshape", [x, hlo.size_vector(shape)], result)
+    reshaped.reshaped_from = x
+    return reshaped
 
 
 def flatten(x: Value) -> Value:

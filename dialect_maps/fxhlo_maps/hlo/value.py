@@ -34,7 +34,7 @@ class Value:
     `/` is StableHLO's division, which truncates integers.
     """
 
-    __slots__ = ("broadcast_from", "dtype", "handle", "shape", "transposed_from")
+    __slots__ = ("broadcast_from", "dtype", "handle", "reshaped_from", "shape", "transposed_from")
     _op_priority = 100  # makes `size * value` ours rather than sympy's
     __array_ufunc__ = None  # and likewise for NumPy's scalars
 
@@ -42,7 +42,8 @@ class Value:
         self.handle = handle
         self.shape = shape
         self.dtype = dtype
-        # The operand and the axes, if that is how this was made, so that a transpose of it can fold away.
+        # The operand and the axes, if that is how this was made, so that a later op can fold the step away.
+        self.reshaped_from: Value | None = None
         self.transposed_from: tuple[Value, list[int]] | None = None
         self.broadcast_from: tuple[Value, list[int]] | None = None
 

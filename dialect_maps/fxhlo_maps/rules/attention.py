@@ -28,6 +28,19 @@ def by_head(a: Value, b: Value, contracted: int) -> Value:
     return hlo.reshape(product, [*batch[:-1], *shape[-3:-1], product.shape[-1]]) if shared else product
 
 
+def _distinct_heads(x: Value, query: Value) -> Value:
+    """Models copy each head of keys and values for every query head that shares it. `by_head` needs no copies."""
+    copies = x.reshaped_from
+    if copies is None or copies.broadcast_from is None or (query.rank, x.rank, copies.rank) != (4, 4, 5):
+        return x
+    batch, heads, _, length, width = copies.shape
+    source, axes = copies.broadcast_from
+    is_repeat = axes == sorted(axes) and source.shape == (batch, heads, 1, length, width)
+    if is_repeat and x.shape == (batch, query.shape[1], length, width):
+        return hlo.squeeze(source, [2])
+    return x
+
+
 def scaled(x: Value, scale: Scalar | None, width: hlo.Size) -> Value:
     if scale is None:
         return x * (max(width, 1) ** -0.5 if isinstance(width, int) else hlo.rsqrt(hlo.as_value(width, x.dtype)))
@@ -47,6 +60,7 @@ def _attend(
     query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: Scalar | None
 ) -> tuple[Value, Value]:
     """The result, and the logarithm of each row's total weight. A row that is masked whole gives zeros for both."""
+    key, value = _distinct_heads(key, query), _distinct_heads(value, query)
     scores, width = masked_scores(query, key, mask, is_causal, scale), query.shape[-1]
     last = [scores.rank - 1]
     peak = hlo.reduce_max(scores, last, keepdim=True)

@@ -1,11 +1,12 @@
 """The forms that make a module quick: what is folded away, and what stays channels-last."""
 
+import pytest
 import torch
-from support import assert_matches_eager, assert_same
 from torch import nn
 from torch.export import Dim
 
 import fxhlo
+from support import assert_matches_eager, assert_same
 
 aten = torch.ops.aten
 
@@ -41,7 +42,10 @@ def test_repeated_dead_and_cancelling_ops_leave_nothing():
 
 def test_replacing_the_op_behind_a_shortcut_takes_effect():
     model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.LayerNorm(3)), torch.randn(1, 2, 3)
-    table = {aten.convolution: lambda x, *_: -x, aten.native_layer_norm: lambda x, *rest: aten.native_layer_norm(x, *rest[:3], 1.0)}
+    table = {
+        aten.convolution: lambda x, *_: -x,
+        aten.native_layer_norm: lambda x, *rest: aten.native_layer_norm(x, *rest[:3], 1.0),
+    }
     assert_same(fxhlo.export(model, (x,), decompositions=table)(x), nn.functional.layer_norm(-x, [3], eps=1.0))
 
 
@@ -50,3 +54,25 @@ def test_a_symbolic_size_that_is_always_one_broadcasts():
         return x + x[:1].narrow(0, 0, 1 - torch.sym_max(0, 1 - x.shape[0]))
 
     assert_matches_eager(model, (torch.randn(3, 2),), (torch.randn(5, 2),), dynamic_shapes=({0: Dim.AUTO},))
+
+
+@pytest.mark.parametrize("shapes", [None, [{0: Dim.AUTO, 2: Dim.AUTO}] * 3])
+def test_attention_reads_grouped_heads_that_the_model_copied_in_place(shapes):
+    def grouped(x):
+        return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+
+    def tiled(x):  # the same shapes, but another pairing of heads
+        return x[:, None].expand(-1, 3, -1, -1, -1).flatten(1, 2)
+
+    def attend(copy):
+        return lambda q, k, v: nn.functional.scaled_dot_product_attention(q, copy(k), copy(v))
+
+    lengths = (4, 7) if shapes else (4,)
+    calls = [tuple(torch.randn(2, heads, length, 5) for heads in (6, 2, 2)) for length in lengths]
+    assert "x2x3x" not in assert_matches_eager(attend(grouped), *calls, dynamic_shapes=shapes).text()
+    assert_matches_eager(attend(tiled), *calls, dynamic_shapes=shapes)
+
+
+def test_reshapes_in_a_row_are_one():
+    program = assert_matches_eager(lambda x: x.view(6, 4).unsqueeze(0).view(3, 8), (torch.randn(2, 3, 4),))
+    assert program.op_counts() == {"stablehlo.reshape": 1}
