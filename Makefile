@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 DEMO := docs/examples/attention.py:example
 
-.PHONY: demo test test-all golden lint format
+.PHONY: demo test test-all golden bench lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/fxhlo dump $(DEMO)
@@ -22,6 +22,9 @@ test-all: $(VENV)/.installed-test
 
 golden: $(VENV)/.installed-test
 	$(BIN)/python -m pytest tests/golden --update-golden
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m tools.bench
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import torch
-
 from tools.bench import calls, report, single_ops, whole_models
 from tools.bench.contenders import IMPORTERS
 from tools.bench.measuring import Figures, own_process
@@ -35,7 +34,9 @@ def _machine(call: argparse.Namespace) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m tools.bench", description="Compare fxhlo with its peers and with eager.")
+    parser = argparse.ArgumentParser(
+        "python -m tools.bench", description="Compare fxhlo with its peers and with eager."
+    )
     parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=list(_SECTIONS), help="the sections to run")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tools", nargs="+", choices=[*IMPORTERS, "eager", "torch.compile"], help="beside fxhlo")
@@ -48,7 +49,9 @@ def main() -> None:
     default = [*installed, "eager"] if call.device == "cpu" else ["eager", "torch.compile"]
     call.tools = list(dict.fromkeys(["fxhlo", *(call.tools or default)]))
     # The workers read these when they start. Several of them share a GPU.
-    os.environ.update(JAX_PLATFORMS=call.device, XLA_PYTHON_CLIENT_PREALLOCATE="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ.update(
+        JAX_PLATFORMS=call.device, XLA_PYTHON_CLIENT_PREALLOCATE="false", HF_HUB_DISABLE_PROGRESS_BARS="1"
+    )
 
     figures: Figures = {"machine": _machine(call)}
     for section in call.only:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 import torch
-
-import fxhlo
 from tools.bench import models
 from tools.bench.measuring import Figures, interleaved, per_call, timed
+
+import fxhlo
 
 _EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
 _PROMPT, _NEW_TOKENS, _CACHE_LENGTH = list(range(100, 116)), 32, 128

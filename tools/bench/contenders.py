@@ -87,4 +87,7 @@ IMPORTERS = {
 }
 PEERS = ("torch-mlir", "torchax")
 # These run the model itself.
-BASELINES: dict[str, Callable[[torch.nn.Module], Function]] = {"eager": lambda model: model, "torch.compile": torch.compile}
+BASELINES: dict[str, Callable[[torch.nn.Module], Function]] = {
+    "eager": lambda model: model,
+    "torch.compile": torch.compile,
+}

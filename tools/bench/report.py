@@ -58,10 +58,14 @@ def tables(figures: Figures) -> Iterator[str]:
     if "models" in figures:
         yield from _models(figures["models"], figures.get("peak"))
     if "cache" in figures:
-        rows = [[name, each["empty"].get("first"), each["filled"].get("first")] for name, each in figures["cache"].items()]
+        rows = [
+            [name, each["empty"].get("first"), each["filled"].get("first")] for name, each in figures["cache"].items()
+        ]
         yield _table(["Import to first result, s", "empty cache", "filled cache"], rows)
     if "growth" in figures:
-        rows = [[name, *each.values(), each["import"] / each["nodes"] * 1e6] for name, each in figures["growth"].items()]
+        rows = [
+            [name, *each.values(), each["import"] / each["nodes"] * 1e6] for name, each in figures["growth"].items()
+        ]
         yield _table(["Llama", "nodes", "import, s", "memory added, MB", "µs a node"], rows)
     if decoding := figures.get("decoding"):
         rates = decoding["tokens_per_second"]
@@ -82,7 +86,13 @@ def tables(figures: Figures) -> Iterator[str]:
 def draw(models: Figures, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    colours = {"fxhlo": "#1f6feb", "torch-mlir": "#8c959f", "torchax": "#c9d1d9", "eager": "#d4a72c", "torch.compile": "#9a6700"}
+    colours = {
+        "fxhlo": "#1f6feb",
+        "torch-mlir": "#8c959f",
+        "torchax": "#c9d1d9",
+        "eager": "#d4a72c",
+        "torch.compile": "#9a6700",
+    }
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     for axes, measure in zip(figure.subplots(1, 3, sharey=True), ("import", "first", "call")):
         title, unit = MEASURES[measure]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tools.bench.measuring import Figures, interleaved, per_call, verify
 from torch import Tensor
 from torch.nn import functional
 
 import fxhlo
-from tools.bench.measuring import Figures, interleaved, per_call, verify
 
 # Activations of MiniLM, SmolLM2, GPT-2, ViT-base and Llama-3-8B, as (batch, tokens, width).
 _HIDDEN = [(2, 128, 384), (2, 128, 576), (1, 1024, 768), (2, 197, 768), (8, 197, 768), (1, 512, 4096)]
@@ -84,7 +84,9 @@ def _times(case: Case, inputs: tuple[Tensor, ...]) -> dict[str, float]:
     functions = {"fxhlo": fxhlo.export(case.function, inputs), "naive": fxhlo.export(case.naive, inputs)}
     for function in functions.values():
         verify(function(*inputs), case.function(*inputs))
-    calls = {name: functools.partial(function, *inputs) for name, function in {**functions, "eager": case.function}.items()}
+    calls = {
+        name: functools.partial(function, *inputs) for name, function in {**functions, "eager": case.function}.items()
+    }
     return interleaved({name: functools.partial(per_call, work, 0.01) for name, work in calls.items()}, 7)
 
 

@@ -7,12 +7,11 @@ import tempfile
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
-
 from tools.bench import models
 from tools.bench.contenders import BASELINES, IMPORTERS, Contender
 from tools.bench.measuring import Figures, interleaved, own_process, per_call, timed, timed_with_memory, verify
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 _ROUNDS = 9
 _kept: dict[str, Any] = {}  # in a worker: its model, its input and its function
@@ -87,7 +86,9 @@ def measure_model(name: str, call: argparse.Namespace) -> Figures:
     with contextlib.ExitStack() as stack:
         workers = {tool: stack.enter_context(own_process()) for tool in call.tools}
         figures = {tool: worker(_first_result, name, tool, call) for tool, worker in workers.items()}
-        calls = {tool: functools.partial(workers[tool], _warm_call) for tool in workers if "failed" not in figures[tool]}
+        calls = {
+            tool: functools.partial(workers[tool], _warm_call) for tool in workers if "failed" not in figures[tool]
+        }
         for tool, seconds in interleaved(calls, _ROUNDS).items():
             figures[tool]["call"] = seconds
         figures["fxhlo"]["operations"] = workers["fxhlo"](_operations)
