@@ -9,6 +9,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from fxhlo import quantized_types
 from fxhlo.refinement import refine, retype
 from fxhlo.signature import Slot
 from fxhlo_maps.errors import UnsupportedError
@@ -87,11 +88,11 @@ def from_portable(artifact: bytes) -> Any:
 
 
 def without_quantized_types(source: bytes) -> bytes:
-    """XLA has no quantised types, so it gets StableHLO's own arithmetic for them. The shapes must be static."""
+    """XLA has no quantised types, so it gets the arithmetic that they stand for. The shapes must be static."""
     if b"uniform_quantize" not in source and b"uniform_dequantize" not in source:
         return source
-    module = parse(source)
-    run_passes(module, "func.func(stablehlo-legalize-quant-to-math,chlo-legalize-to-stablehlo)")
+    module = from_portable(source) if b"StableHLO_v" in source[:32] else parse(source)
+    quantized_types.make_arithmetic(module)
     return to_bytes(module)
 
 
@@ -130,7 +131,8 @@ def refined(source: bytes, arguments: Sequence[Slot], only_result: int | None = 
                     value = ir.Attribute.parse(f"dense<{slot.number}> : {argument.type}")
                     argument.replace_all_uses_with(stablehlo.constant(value))
         retype(main)
-    refine(module)
+    with quantized_types.casts_hidden(module):
+        refine(module)
     return module
 
 

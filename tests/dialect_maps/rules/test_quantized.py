@@ -84,6 +84,38 @@ def test_a_pt2e_model_with_quantised_types(pt2e):
     torch.testing.assert_close(program(x[:3]), model(x[:3]))
 
 
+@pytest.mark.parametrize("composites", [[], [ops.dequantize_per_tensor]], ids=["plain", "in a composite"])
+def test_integers_cross_into_and_out_of_quantised_types_at_any_size(composites):
+    def function(x, stored):
+        parameters = (0.25, 3, 0, 255, torch.uint8)
+        q = ops.quantize_per_tensor(x, *parameters)
+        known = torch.tensor([1, 200], dtype=torch.uint8)
+        return q, *(ops.dequantize_per_tensor(each, *parameters) for each in (q, stored, known))
+
+    calls = [(torch.randn(n), torch.randint(256, (n,), dtype=torch.uint8)) for n in (3, 5)]
+    options = {"quantization": "types", "composites": composites}
+    program = assert_matches_eager(function, *calls, dynamic_shapes=[{0: "n"}] * 2, options=options, **EXACT)
+    assert program.specialize(n=3).op_counts() == fxhlo.export(function, calls[0], **options).op_counts()
+
+
+@pytest.mark.parametrize("limits", [(0, 255, torch.uint8), (-127, 127, torch.int8), (-999, 999, torch.int16)], ids=str)
+def test_quantised_types_span_their_storage_on_any_axis(limits):
+    def function(x):
+        scales, zero_points = torch.tensor([0.5, 2**-7, 0.25]), torch.tensor([0, 100, 7])
+        results = []
+        for axis in (0, 1, -1):
+            q = ops.quantize_per_channel(x, scales, zero_points, axis, *limits)
+            results += [q.int(), ops.dequantize_per_channel(q, scales, zero_points, axis, *limits)]
+        return results
+
+    x = torch.randn(3, 3, 3) * 50
+    program = fxhlo.export(function, (x,), quantization="types")
+    assert program.op_counts()["stablehlo.uniform_dequantize"] == 3
+    torch.testing.assert_close(program(x), function(x), **EXACT)
+    arrays = fxhlo.backends.run(program.bytecode(), program.arguments(x))
+    torch.testing.assert_close(list(map(torch.tensor, arrays)), function(x), **EXACT)
+
+
 def test_a_type_needs_a_positive_scale():
     with pytest.raises(fxhlo.UnsupportedError, match="needs positive scales"):
         fxhlo.export(
