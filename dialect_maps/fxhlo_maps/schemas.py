@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 # An overload such as `aten.add.Tensor`, a higher-order op such as `cond`, or a Python function.
@@ -30,6 +31,14 @@ def higher_order(name: str) -> Op:
 
 def has_schema(op: Op) -> bool:
     return isinstance(op, OpOverload)
+
+
+def can_be_in_graph(op: Any) -> bool:
+    """False for a module class, `torch.sin` and `F.gelu`, which are ops by then. A pass may add any other function."""
+    if isinstance(op, OpOverload | OpOverloadPacket | HigherOrderOperator | CustomOpDef):
+        return True
+    package = (getattr(op, "__module__", None) or "torch").partition(".")[0]  # a method of Tensor names none
+    return callable(op) and not isinstance(op, type | torch.nn.Module) and package != "torch"
 
 
 def op_name(op: Op) -> str:
@@ -104,6 +113,8 @@ def _is_dispatched(op: Op) -> bool:
 
 def overloads(op: Op) -> list[Op]:
     """The op itself, or for a packet such as `aten.add` its overloads that write to no argument."""
+    if isinstance(op, CustomOpDef):  # what `torch.library.custom_op` makes of a function
+        return [op._opoverload]
     if not isinstance(op, OpOverloadPacket):
         return [op]
     every = [overload for overload in map(functools.partial(getattr, op), op.overloads()) if _is_dispatched(overload)]

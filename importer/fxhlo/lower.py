@@ -62,6 +62,7 @@ class _Main:
         self.results: list[tuple[Slot, Value]] = []
         self.names: dict[sympy.Symbol, str] = {}  # of the sizes that the host knows
         self.fixed_outputs: dict[str, Any] = {}
+        self.baked: dict[str, torch.Tensor] = {}
 
     def build(self) -> Lowered:
         lowerings = Lowerings(self.options, self.facts)
@@ -104,9 +105,15 @@ class _Main:
             raise UnsupportedError(
                 f"{source.name}: StableHLO has no type for a {source.example.layout} {kind.dtype} tensor"
             )
-        if source.role != "input" and not is_written and not source.example.is_meta:
+        if source.role != "input" and not is_written:
             is_small = source.role == "constant" and source.example.numel() <= LARGEST_INLINE_CONSTANT
-            if is_small or self.options.weights == "constants" or source.name in self.inlined:
+            is_baked = self.options.weights == "constants" or source.name in self.inlined
+            if is_baked and source.example.is_meta:
+                raise UnsupportedError(
+                    f"{source.name} is on the meta device, so it has no values to make a constant of"
+                )
+            if is_baked or (is_small and not source.example.is_meta):
+                self.baked[source.name] = source.example.detach().clone()  # the model's own may change later
                 return hlo.constant(source.example, kind.dtype)
         return self._argument(Slot(source.name, source.role, kind.dtype, kind.shape))
 
@@ -196,7 +203,7 @@ class _Main:
             [(value, _labels(slot, state)) for slot, (_, value) in zip(signature.arguments, self.arguments)],
             [(value, _labels(slot, {})) for slot, (_, value) in zip(signature.results, self.results)],
         )
-        weights = {source.name: source.example for source in self.sources if source.role != "input"}
+        weights = {source.name: source.example for source in self.sources if source.role != "input"} | self.baked
         structure, rules = self.captured.structure, self._input_rules(prepared)
         return Lowered(module, signature, structure, rules, self.fixed_outputs, weights, self.holders)
 

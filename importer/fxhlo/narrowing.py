@@ -49,9 +49,11 @@ def fitted(slot: Slot, tensor: torch.Tensor, error: type[Exception] = InputError
     return narrow
 
 
-def _misfit(wide: torch.Tensor, narrow: torch.Tensor) -> str | None:
+def _misfit(wide: torch.Tensor, narrow: torch.Tensor, may_vanish: bool = True) -> str | None:
     """A float may lose digits, but it may not overflow."""
     lost = narrow.to(wide.dtype) != wide if hlo.is_integer(wide.dtype) else narrow.isinf() & ~wide.isinf()
+    if not may_vanish:
+        lost |= (narrow == 0) & (wide != 0)
     if not lost.any():
         return None
     first = hlo.to_numpy(wide)[hlo.to_numpy(lost)][0]
@@ -88,9 +90,11 @@ def _element(dtype: torch.dtype) -> Any:
 
 
 def _narrow_constant(constant: Any) -> None:
-    wide = hlo.from_numpy(np.array(ir.DenseElementsAttr(constant.attributes["value"])))
+    array = np.array(ir.DenseElementsAttr(constant.attributes["value"]))
+    wide = hlo.from_numpy(array.view(array.dtype.str))  # torch knows only one of NumPy's two names for uint64
     narrow = wide.to(NARROWER[wide.dtype])
-    if problem := _misfit(wide, narrow):
+    # A factor or an epsilon that vanishes changes the mathematics, unlike the tail of a table.
+    if problem := _misfit(wide, narrow, may_vanish=wide.numel() > 1):
         raise _refusal(constant, f"the constant {problem}")
     constant.attributes["value"] = mlir.ir_attribute(hlo.to_numpy(narrow))
 

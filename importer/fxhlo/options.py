@@ -42,6 +42,8 @@ class Options:
             object.__setattr__(self, name, choice)
         _check_tables(self)
         _check_tables(self.bundle)
+        if not (isinstance(passes := self.bundle.passes, Sequence) and all(map(callable, passes))):
+            raise TypeError(f"passes is a list of functions of a graph; got {passes!r}")
 
     @property
     def placement(self) -> Any:
@@ -82,9 +84,12 @@ def rule(*, promote: str = "", widen: str = "") -> Callable[[Callable[..., Any]]
 
 def _check_tables(given: Options | Target) -> None:
     for name in ("decompositions", "rules"):
-        for op, function in getattr(given, name).items():
-            if not (callable(op) and callable(function)):
-                raise TypeError(f"{name} maps ops, such as torch.ops.aten.sin, to functions; got {op!r}: {function!r}")
+        table, expected = getattr(given, name), f"{name} maps ops, such as torch.ops.aten.sin, to functions"
+        if not isinstance(table, Mapping):
+            raise TypeError(f"{expected}; got {table!r}")
+        for op, function in table.items():
+            if not (schemas.can_be_in_graph(op) and callable(function)):
+                raise TypeError(f"{expected}; got {op!r}: {function!r}")
     for name, kinds in (("composites", "ops and module classes"), ("custom_calls", "ops")):
         entries = getattr(given, name)
         if not isinstance(entries, list | tuple | set | frozenset):

@@ -214,6 +214,11 @@ def test_mistakes_are_named():
         fxhlo.export(lambda x: fxhlo.StableHLOCompositeBuilder("mine.op").mark_outputs(x + 1), (x,))
     with pytest.raises(TypeError, match="composites lists ops and module classes"):
         fxhlo.export(torch.sin, (x,), composites=[F.gelu])
+    for never_an_op in (F.gelu, F.silu, torch.sin, torch.Tensor.sin, nn.GELU, "aten.sin"):
+        with pytest.raises(TypeError, match="decompositions maps ops, such as torch.ops.aten.sin"):
+            fxhlo.export(torch.sin, (x,), decompositions={never_an_op: torch.cos})
+    with pytest.raises(TypeError, match="rules maps ops"):
+        fxhlo.export(torch.sin, (x,), rules=[aten.sin])
     with pytest.raises(ValueError, match="writes to an argument"):
         fxhlo.export(torch.sin, (x,), custom_calls=[aten.relu_])
     with pytest.raises(fxhlo.UnsupportedError, match="depends on data inside .* a composite"):
@@ -242,7 +247,7 @@ def test_a_custom_op_takes_a_decomposition_or_a_rule_and_can_be_a_composite():
     with pytest.raises(fxhlo.UnsupportedError, match="composite_tests.blend"):
         fxhlo.export(blended, args)
     assert "xf32>" in assert_matches_eager(blended, args, options={"rules": {BLEND: blend_rule}}).text()
-    options = {"decompositions": {BLEND: lambda x, y, w, axes: (x * w + y, x.sum(axes))}, "composites": [BLEND]}
+    options = {"decompositions": {blend: lambda x, y, w, axes: (x * w + y, x.sum(axes))}, "composites": [blend]}
     assert composites(assert_matches_eager(blended, args, options=options)) == [("composite_tests.blend.default", 2)]
     with pytest.raises(ValueError, match="has no parameter z"):
         fxhlo.rule(widen="z")(lambda x: x)

@@ -9,7 +9,7 @@ from torch import nn
 
 import fxhlo
 from fxhlo import pjrt
-from support import assert_matches_eager, assert_same
+from support import assert_matches_eager, assert_same, cloned
 
 
 class Model(nn.Module):
@@ -71,6 +71,17 @@ def test_weights_that_do_not_fit_are_named():
         baked.with_weights({"first.weight": ones})
 
 
+def test_constants_do_not_follow_the_model():
+    model = nn.Linear(20, 2)
+    baked, before = fxhlo.export(model, (X,), weights="constants"), cloned(dict(model.state_dict()))
+    model.reset_parameters()
+    assert_same(dict(baked.weights), before)
+    with pytest.raises(fxhlo.InputError, match="weight is a constant in this module"):
+        baked.with_weights(model.state_dict())
+    with pytest.raises(fxhlo.UnsupportedError, match="weight is on the meta device"):
+        fxhlo.export(model.to("meta"), (X.to("meta"),), weights="constants")
+
+
 def test_a_model_on_the_meta_device_is_saved_without_weights_and_given_them_later(tmp_path):
     with torch.device("meta"):
         empty = Model()
@@ -110,4 +121,7 @@ def test_an_8b_llama_dumps_in_little_memory(tmp_path):
     result = subprocess.run([sys.executable, "-c", DUMP], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout) * 1024 < 1.5e9
-    assert 'tensor<4096x14336xbf16> {fxhlo.name = "model.layers.31.mlp.down_proj.weight"' in (tmp_path / "llama.mlir").read_text()
+    assert (
+        'tensor<4096x14336xbf16> {fxhlo.name = "model.layers.31.mlp.down_proj.weight"'
+        in (tmp_path / "llama.mlir").read_text()
+    )

@@ -46,6 +46,8 @@ def test_what_does_not_fit_is_refused():
         fxhlo.export(lambda ids: ids + 2**40, (ids,), **NARROW)
     with pytest.raises(fxhlo.UnsupportedError, match=r"constant 1e\+300 does not fit float32"):
         fxhlo.export(lambda x: x * 1e300, (x,), **NARROW)
+    with pytest.raises(fxhlo.UnsupportedError, match="constant 1e-60 does not fit float32"):
+        fxhlo.export(lambda x: x / 1e-60, (x,), **NARROW)
     with pytest.raises(fxhlo.UnsupportedError, match="needs all 64 bits"):
         fxhlo.export(lambda x: x.view(torch.int64), (x,), **NARROW)
     model = Model()
