@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import fxhlo
+from fxhlo import pjrt
 
 
 @pytest.fixture
@@ -24,7 +26,8 @@ def test_run_reads_and_writes_both_formats(fxhlo_command, exported):
     safetensors.torch.save_file(inputs, "in.safetensors")
     np.savez_compressed("named.npz", scale=inputs["scale"].numpy().astype(">f4"), x=np.asfortranarray(inputs["x"]))
     np.savez("ordered.npz", *inputs.values())
-    for file in ("in.safetensors", "named.npz", "ordered.npz"):
+    np.savez("mixed.npz", inputs["x"], scale=inputs["scale"])
+    for file in ("in.safetensors", "named.npz", "ordered.npz", "mixed.npz"):
         result = fxhlo_command("run", "saved", "--inputs", file, "-o", "out.npz")
         assert result.status == 0 and result.out.startswith("output: float32[3, 5, 3] = [")
         np.testing.assert_array_equal(np.load("out.npz")["output"], expected)
@@ -45,6 +48,14 @@ def test_the_sample_is_compared(fxhlo_command, exported):
     assert fxhlo_command("run", "wrong", "--tolerance", "0.1").status == 0
 
 
+def test_a_second_run_finds_its_executable_in_the_cache(fxhlo_command, exported, monkeypatch):
+    assert fxhlo_command("run", "saved", "--cache", "cache").status == 0
+    monkeypatch.delattr(pjrt.Device, "_compile")
+    assert fxhlo_command("run", "saved", "--cache", "cache", "--backend", "cpu").out.startswith("ok ")
+    fxhlo_command("run", "saved", "--cache", "cache", "--backend", "iree").assert_one_line(2, "makes none")
+    fxhlo_command("run", "saved", "--cache", "saved/module.mlir").assert_one_line(2, "not a folder")
+
+
 def test_a_saved_folder_is_a_source(fxhlo_command, exported):
     assert fxhlo_command("dump", "saved").out.strip() == exported.text().strip()
     assert "tensor<7x5x4xf32>" in fxhlo_command("dump", "saved", "--size", "batch=7").out
@@ -60,11 +71,22 @@ def test_wrong_calls_get_one_line(fxhlo_command, exported):
     np.savez("double.npz", np.ones((2, 5, 4)), np.ones((2, 1, 3)))
     np.savez("pickled.npz", x=np.array([{}]))
     Path("cut.npz").write_bytes(Path("short.npz").read_bytes()[:50])
+    np.savez("bfloat16.npz", x=np.ones(2, ml_dtypes.bfloat16))
+    torch.save({"x": torch.ones(2)}, "torch.npz")
+    np.savez_compressed("garbled.npz", x=np.arange(100))
+    whole = Path("garbled.npz").read_bytes()
+    Path("garbled.npz").write_bytes(whole[:55] + b"\xff" * 15 + whole[70:])
     Path("cut.safetensors").write_bytes(b"12345678")
     causes = {"short.npz": "expected the inputs x, scale", "double.npz": "wrong dtype", "pickled.npz": "allow_pickle"}
-    for file, cause in (causes | dict.fromkeys(["cut.npz", "cut.safetensors", "none.npz"], "cannot read")).items():
+    causes |= dict.fromkeys(["cut.npz", "cut.safetensors", "none.npz"], "cannot read")
+    causes |= {"bfloat16.npz": "need a .safetensors", "torch.npz": "not an array", "garbled.npz": "decompressing"}
+    for file, cause in causes.items():
         fxhlo_command("run", "saved", "--inputs", file).assert_one_line(2, cause)
-    fxhlo_command("run", "saved", "-o", "saved/weights.safetensors").assert_one_line(2, "part of the saved program")
+    for command, file in [("run", "weights.safetensors"), ("dump", "module.mlir"), ("dump", "manifest.json")]:
+        fxhlo_command(command, "saved", "-o", f"saved/{file}").assert_one_line(2, "part of a saved program")
+    for tolerance in ("-1", "nan", "0,1"):
+        result = fxhlo_command("run", "saved", "--tolerance", tolerance)
+        assert result.status == 2 and "not negative" in result.err
     fxhlo_command("run", "saved", "--size", "batch=2").assert_one_line(2, "holds no sample", "x, scale")
     fxhlo_command("export", "saved", "--target-version", "99.0.0", "-o", "new").assert_one_line(2, "from 0.9.0 to")
     Path("mine").mkdir()

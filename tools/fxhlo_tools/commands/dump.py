@@ -38,6 +38,7 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
     to_file = call.output not in (None, Path("-"))
     if to_file:
         check_writable(call.output, call.model)
+        saved.refuse_overwriting(call.output)
     if call.dialect != "stablehlo":
         extras.require("torch_mlir", extra="torch-mlir", needed_by=f"--dialect {call.dialect}")
     if call.elide and call.dialect != "stablehlo":

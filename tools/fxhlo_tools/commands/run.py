@@ -1,6 +1,7 @@
 """`fxhlo run`"""
 
 import argparse
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", type=_array_file, help="write the outputs to such a file")
     options.add_backend(parser)
     parser.add_argument(
-        "--tolerance", metavar="ERROR", type=float, help="for the sample (default: 0.001, and 0.25 in half precision)"
+        "--tolerance",
+        metavar="ERROR",
+        type=_tolerance,
+        help="for the sample (default: 0.001, and 0.25 in half precision)",
     )
 
 
@@ -43,6 +47,13 @@ def _array_file(text: str) -> Path:
     if Path(text).suffix.lower() not in (".npz", ".safetensors"):
         raise argparse.ArgumentTypeError(f"expected a .npz or .safetensors file, but got {text!r}")
     return Path(text)
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number that is not negative, such as 0.01, but got {text!r}")
 
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
@@ -81,11 +92,7 @@ def _check_output(call: argparse.Namespace) -> None:
     check_writable(call.output, call.model)
     if call.inputs and call.output.resolve() == call.inputs.resolve():
         raise UsageError(f"cannot write {call.output}: it holds the inputs")
-    if saved.is_named(call) and call.output.exists() and call.output.resolve().parent == Path(call.model).resolve():
-        from fxhlo.archive import folder
-
-        if call.output.resolve().name in (folder.WEIGHTS, folder.EXTRAS, *folder.SAMPLE):
-            raise UsageError(f"cannot write {call.output}: it is part of the saved program")
+    saved.refuse_overwriting(call.output)
 
 
 def _program(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:

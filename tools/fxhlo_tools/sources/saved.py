@@ -1,6 +1,7 @@
 """A folder that `fxhlo export` or `Program.save` wrote."""
 
 import argparse
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,18 @@ def is_named(call: argparse.Namespace) -> bool:
         return any((path / name).is_file() for name in ("manifest.json", "module.mlirbc"))
     except (OSError, ValueError):
         return False
+
+
+def refuse_overwriting(output: Path) -> None:
+    """A saved program whose files have changed no longer loads."""
+    path = output.resolve()
+    if path.is_file() and path.with_name("manifest.json").is_file():
+        import fxhlo
+        from fxhlo.archive import manifest
+
+        with contextlib.suppress(fxhlo.ArchiveError, OSError):  # it is some other manifest
+            if path.name in (manifest.NAME, *manifest.peek(path.parent)["files"]):
+                raise UsageError(f"cannot write {output}: it is part of a saved program")
 
 
 def load(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:
