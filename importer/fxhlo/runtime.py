@@ -67,7 +67,9 @@ class Runtime:
             slot.replaces: index for index, slot in results if slot.replaces and slot.replaces not in self.store.state
         }
         computed = {slot.name: (index, slot.number is not None) for index, slot in results if slot.role == "output"}
-        self._outputs = [(name, *computed.get(name, (None, False))) for name in lowered.structure.output_names()]
+        self._outputs: list[tuple[str, int | None, bool]] = [
+            (name, *computed.get(name, (None, False))) for name in lowered.structure.output_names()
+        ]
         wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
         self._narrowed = [(position, wide[name]) for position, (name, *_) in enumerate(self._outputs) if wide.get(name)]
         self._is_dynamic = any(slot.role == "size" or slot.shape_label for slot in rest)

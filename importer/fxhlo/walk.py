@@ -90,7 +90,7 @@ class Walker:
         if op in self.lowerings.composite_ops and op not in self._composing and composites.gives_tensors(expected):
             self._composing.add(op)
             try:
-                return composites.around_op(op, args, kwargs, lambda *inner: self.lower(op, *inner, expected))
+                return composites.around_op(op, args, kwargs, functools.partial(self.lower, op, expected=expected))
             finally:
                 self._composing.remove(op)
         for candidate in self.lowerings.candidates(op):

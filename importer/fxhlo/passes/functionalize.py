@@ -161,8 +161,8 @@ class Functionalizer(Rewriter):
     def _scatter_to_storage(self, node: Node) -> None:
         tensor, new, *layout = schemas.bind(node.target, node.args, node.kwargs).values()
         root, arguments = self._storage(tensor, *layout)
-        call = (root.value, self._current(new), read_storage, (..., *arguments), {}, None)
-        result = self.call(write_through, call, {}, node, val=root.value.meta["val"])
+        write = (root.value, self._current(new), read_storage, (..., *arguments), dict[str, Any](), None)
+        result = self.call(write_through, write, {}, node, val=root.value.meta["val"])
         if self.tensors[tensor] is not root:
             result = self.call(read_storage, (result, *self._storage(tensor, *_layout(tensor))[1]), {}, node)
         self.copies[node] = result
@@ -236,7 +236,8 @@ class Functionalizer(Rewriter):
     def _read(self, tensor: _Tensor) -> Node:
         if tensor.base and tensor.writes != tensor.root.writes:
             call, index = producer(tensor.view)
-            value = self.call(call.target, *tensor.view_arguments(self._read(tensor.base)), call)
+            args, kwargs = tensor.view_arguments(self._read(tensor.base))
+            value = self.call(call.target, args, kwargs, call)
             tensor.value = value if index is None else self.item(value, index)
             value.meta[REREAD] = tensor.value.meta[REREAD] = True
             tensor.writes = tensor.root.writes

@@ -90,7 +90,7 @@ class Inliner(Rewriter):
         """The op as autocast runs it, if autocast adds any cast."""
         if not any(tensor.meta["val"].is_floating_point() for tensor in _tensors((args, kwargs))):
             return None
-        recorded = self.lowerings.tracer.record(op, *argument_types((args, kwargs)), autocast=self.autocast)
+        recorded = self.lowerings.tracer.record(op, argument_types(args), argument_types(kwargs), self.autocast)
         casts = recorded and recorded.find_nodes(op="call_function", target=torch.ops.aten._to_copy.default)
         return recorded if casts else None
 
