@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from fxhlo import capture, graphs
+from fxhlo import capture, graphs, places
 from fxhlo.torch_internals import pytree
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
@@ -36,9 +36,12 @@ def export_model(
     # Export takes one tensor given twice for one input, and the program would then ignore the other.
     args, keywords = _distinct((args, dict(kwargs or {})))
     try:
-        return torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
+        with places.recording_lines(module):
+            exported = torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot capture the model: {type(error).__name__}: {error}") from error
+    places.name_modules_in_bodies(exported.graph_module, module)
+    return exported
 
 
 def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
@@ -48,7 +51,7 @@ def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
     module = torch.nn.Module()
     module.forward = forward
     if isinstance(function, types.FunctionType):
-        # Export keeps source lines only for frames that are named `forward`.
+        # Source lines are kept from the first frame that is named `forward` on.
         code, closure = function.__code__.replace(co_name="forward"), function.__closure__
         module.forward = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
         module.forward.__kwdefaults__ = function.__kwdefaults__

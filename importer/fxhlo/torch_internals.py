@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.utils import _pytree as pytree
@@ -73,6 +74,12 @@ def dim_names(shape_env: ShapeEnv) -> dict[Any, str]:
 def tree_layout(module: torch.fx.GraphModule) -> Any:
     """The structure of the inputs and outputs that `make_fx` flattened, if it did."""
     return getattr(module.graph._codegen, "pytree_info", None)
+
+
+def filter_traced_frames(keep: Callable[[Any], Any]) -> None:
+    """Choose the frames that the trace in progress records for each node. No other trace is affected."""
+    if mode := get_proxy_mode():
+        mode.tracer._filter_traceback_frames = keep
 
 
 def untraced(function: Any) -> Any:
