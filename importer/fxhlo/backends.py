@@ -63,12 +63,23 @@ def device_for(backend: Any, cache: str | os.PathLike[str] | None = None) -> pjr
     """The back end, as a `Program` drives it. Only PJRT's executables can go into a cache."""
     if callable(backend) or backend in _LOADERS:
         return _ArrayDevice(backend)
-    if isinstance(backend, os.PathLike) or str(backend).endswith((".so", ".dylib", ".dll")):
+    if _is_plugin(backend):
         return pjrt.Device(pjrt.plugin_device(os.path.abspath(backend)), cache)
     try:
         return pjrt.Device(backend, cache)
     except Error as error:
         raise Error(f'{error}\nA back end may also be "interpreter", "iree" or the path of a PJRT plugin.') from None
+
+
+def name_of(backend: Any) -> str:
+    """For anything but a function, a name that finds the back end again from any folder."""
+    if callable(backend):
+        return getattr(backend, "__name__", type(backend).__name__)
+    return os.path.abspath(backend) if _is_plugin(backend) else str(backend)
+
+
+def _is_plugin(backend: Any) -> bool:
+    return isinstance(backend, os.PathLike) or str(backend).endswith((".so", ".dylib", ".dll"))
 
 
 class _ArrayDevice(pjrt.Device):

@@ -1,7 +1,10 @@
 """The flags of `check`."""
 
 import json
+import runpy
 import tempfile
+
+import pytest
 
 BACKEND = """
     import fxhlo
@@ -17,13 +20,19 @@ BACKEND = """
 """
 
 
-def test_a_fault_in_the_users_back_end_is_reported_in_every_form(fxhlo_command, source, tmp_path):
+def test_a_fault_in_the_users_back_end_is_reported_in_every_form(fxhlo_command, source, tmp_path, monkeypatch):
     flags = ["--backend", "net.py:bad_tanh", "--json", "--html", "page.html", "--reproducer", "bug"]
     result = fxhlo_command("check", source(BACKEND), *flags)
     culprit = json.loads(result.out)["first_divergence"]
     assert (result.status, culprit["op"], culprit["source"]) == (1, "aten.tanh.default", f"{tmp_path / 'net.py'}:10")
     assert "aten.tanh.default on bad_tanh" in (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "stablehlo.tanh" in (tmp_path / "bug" / "op.mlir").read_text() and "bug/reproduce.py" in result.err
+    assert "stablehlo.tanh" in (tmp_path / "bug" / "op.mlir").read_text()
+    assert "python bug/reproduce.py net.py:bad_tanh" in result.err
+    # On XLA the op is right, so a reproducer that fell back to XLA would deny the fault.
+    for given, error, words in [([], SystemExit, "file.py:function"), (flags[1:2], AssertionError, "Mismatched")]:
+        monkeypatch.setattr("sys.argv", ["reproduce.py", *given])
+        with pytest.raises(error, match=words):
+            runpy.run_path("bug/reproduce.py")
 
 
 def test_the_reproducer_goes_to_a_temporary_folder_by_default(fxhlo_command, source, tmp_path, monkeypatch):

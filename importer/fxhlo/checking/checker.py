@@ -145,16 +145,13 @@ class _Checker:
                 f"are not eager's. Only shape, dtype and NaN could be compared for {', '.join(unchecked) or 'the draws'}. "
                 f"The nodes that draw none ({len(nodes) - len(random)}) were each compared on eager's inputs."
             )
-        platform = self.program._runtime.device.device.platform
         return Report(
             outputs=tuple(self.outputs),
             first_divergence=finder and finder.first,
             nodes=nodes,
             examined_call=self.explainer.examined_call,
             notes=tuple(notes),
-            backend=getattr(backend, "__name__", type(backend).__name__)
-            if callable(backend)
-            else str(backend or platform),
+            backend=backends.name_of(backend or self.program._runtime.device.device.platform),
             _is_named=not callable(backend),
             _module=self.program._lowered.module if nodes else None,
             _reproducer=finder and finder.reproducer,

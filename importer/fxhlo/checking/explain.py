@@ -111,7 +111,9 @@ class Explainer:
         is_stray = difference.mean > _UNRELATED and rounding.noise(call.actual[key], chained).mean > _UNRELATED
         if not (tipped and is_stray):
             drift = rounding.noise(chained, replayed)
-            allowed[key] = max(allowed[key], rounding.with_noise(rounding.output_tolerance(expected), difference, drift))
+            allowed[key] = max(
+                allowed[key], rounding.with_noise(rounding.output_tolerance(expected), difference, drift)
+            )
         if difference.error <= allowed[key]:
             if tipped:
                 self.notes.append(

@@ -30,7 +30,8 @@ class Reproducer:
         runtime = program._runtime
         arrays, sizes, _ = runtime.device_arguments(*runtime.bind(args, {}))
         text = modules.text(modules.parse(runtime.static_module(sizes)))
-        return cls(text, [np.array(array) for array in arrays], expected.detach().cpu().clone(), node)
+        expected = expected.detach().to("cpu", program.signature.results[0].dtype, copy=True)  # a target may narrow it
+        return cls(text, [np.array(array) for array in arrays], expected, node)
 
     def write(self, folder: Path, backend: str | None) -> None:
         """Replaces an earlier reproducer in the folder, and no other file."""

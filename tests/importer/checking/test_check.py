@@ -6,10 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from faults import WRONG_SIN, aten
 
 import fxhlo
-from fxhlo import backends
+from faults import WRONG_SIN, aten
+from fxhlo import backends, pjrt
 from fxhlo.checking.compare import compare
 
 
@@ -40,7 +40,9 @@ def test_state_and_inputs_are_compared_and_left_alone(exported, options):
         **dict.fromkeys(["norm.running_mean", "norm.running_var", "norm.num_batches_tracked"], "state"),
         "x": "input",
     }
-    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), (state, given, generator), rtol=0, atol=0)
+    torch.testing.assert_close(
+        (model.state_dict(), x, torch.get_rng_state()), (state, given, generator), rtol=0, atol=0
+    )
     assert model.total is total
 
 
@@ -109,7 +111,7 @@ def test_random_outputs_are_stated_and_the_rest_is_compared():
     report = fxhlo.check(Noisy(), (torch.randn(40),))
     assert report.ok
     assert [output.allowed is None for output in report.outputs] == [True, False, True]
-    assert "Only shape and dtype could be compared for output.0, output.2." in str(report)
+    assert "Only shape, dtype and NaN could be compared for output.0, output.2." in str(report)
     assert fxhlo.check(Noisy(), (torch.randn(40),), **WRONG_SIN).first_divergence.op == "aten.sin.default"
 
 
@@ -136,6 +138,15 @@ def test_other_back_ends_run_dynamic_modules_and_the_finder(backend):
     assert fxhlo.check(model, (x,), dynamic_shapes=({0: "batch"},), backend=backend)
     report = fxhlo.check(model, (x,), backend=backend, decompositions={aten.tanh: torch.sigmoid})
     assert (report.backend, report.first_divergence.module) == (backend, "1")
+
+
+def test_a_second_check_compiles_nothing_if_there_is_a_cache(tmp_path, monkeypatch):
+    def culprit():
+        return fxhlo.check(lambda x: x.sin(), (torch.ones(3),), cache=tmp_path, **WRONG_SIN).first_divergence.op
+
+    assert culprit() == "aten.sin.default"
+    monkeypatch.setattr(pjrt.Device, "_compile", lambda *_: pytest.fail("it compiled again"))
+    assert culprit() == "aten.sin.default"
 
 
 def test_wrong_calls():

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from faults import FAULTS, WRONG_SIN, Gate, ResNet, Transformer, aten, source_of
 from torch._higher_order_ops import scan, while_loop
 
 import fxhlo
+from faults import FAULTS, WRONG_SIN, Gate, ResNet, Transformer, aten, source_of
 from fxhlo import backends
 from fxhlo.checking import finder
 
@@ -61,12 +61,18 @@ def test_own_error_is_told_from_inherited_error():
 
 
 def test_bfloat16_rounding_is_not_blamed_but_a_fault_that_it_would_hide_is():
-    model, ids = Transformer(layers=3, gated=1).bfloat16(), torch.randint(50, (2, 6))
-    healthy = fxhlo.check(model, (ids,))
+    class Rippled(Transformer):
+        def forward(self, ids):
+            logits = super().forward(ids)
+            return logits + torch.erf(logits) / 100
+
+    model, ids = Rippled(layers=2, gated=None).bfloat16(), torch.randint(50, (2, 6))
+    rounds_twice = {aten.linear: lambda x, weight, bias: x @ weight.T + bias}
+    healthy = fxhlo.check(model, (ids,), decompositions=rounds_twice)
     assert healthy.ok and healthy.outputs[0].error > torch.finfo(torch.bfloat16).eps
-    faulty = fxhlo.check(model, (ids,), decompositions={aten.sub.Tensor: lambda x, y: (x - y) * 1.05})
+    faulty = fxhlo.check(model, (ids,), decompositions=rounds_twice | {aten.erf: torch.tanh})
     assert faulty.outputs[0].ok and not faulty.ok
-    assert faulty.first_divergence.op == "aten.sub.Tensor"
+    assert faulty.first_divergence.op == "aten.erf.default"
 
 
 def test_terms_that_cancel_raise_no_alarm():
@@ -91,7 +97,7 @@ def test_a_near_tie_passes_and_is_named():
     one_step_high = {aten.mul.Tensor: lambda x, n: torch.nextafter(x * n, torch.arange(2.0) * 10)}
     report = fxhlo.check(model, (torch.ones(2),), decompositions=one_step_high)
     assert report.ok and report.outputs[0].error == 1
-    assert f"near tie fell the other way at argmax ({source_of(model, 'argmax')})" in str(report)
+    assert f"fell the other way at argmax ({source_of(model, 'argmax')})" in str(report)
 
 
 def test_equal_elements_may_come_in_any_order_but_others_may_not():
@@ -180,6 +186,25 @@ def test_a_fault_inside_control_flow(model):
     assert (culprit.op, culprit.source) == ("aten.sin.default", source_of(model.forward, "torch.sin"))
     assert culprit.inside == tuple(node.node for node in report.nodes if node.at_fault)
     assert report.notes == ()
+
+
+def test_the_line_and_module_are_found_inside_helpers_and_branches():
+    def wave(x):
+        return torch.sin(x)
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(3, 3)
+
+        def forward(self, x):
+            return torch.cond(x.sum() > -9, lambda x: self.linear(x).exp(), lambda x: x * 2, (wave(x),))
+
+    model, x = torch.nn.Sequential(Block()), torch.rand(3)
+    assert fxhlo.check(model, (x,), **WRONG_SIN).first_divergence.source == source_of(wave, "torch.sin")
+    for op, wrong, path in [(aten.exp, torch.tanh, "0"), (aten.linear, lambda x, w, b: x @ w + b, "0.linear")]:
+        assert fxhlo.check(model, (x,), decompositions={op: wrong}).first_divergence.module == path
+    assert not model._forward_pre_hooks
 
 
 def test_a_thousand_nodes_take_a_handful_of_compilations():

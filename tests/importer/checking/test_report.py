@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from faults import WRONG_SIN, aten
 
 import fxhlo
+from faults import WRONG_SIN, aten
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'é"
 
@@ -49,10 +49,12 @@ def test_json_holds_the_findings_and_is_strict(report):
     assert (worst["error"], worst["actual"]) == ("inf", "nan")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_reproducer_fails_until_the_op_is_mended(dtype, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "target"), [(torch.float32, None), (torch.bfloat16, None), (torch.float64, "narrow")]
+)
+def test_the_reproducer_fails_until_the_op_is_mended(dtype, target, tmp_path, monkeypatch):
     x = torch.randn(4, 3, dtype=dtype)
-    report = fxhlo.check(Wave(), (x,), dynamic_shapes=({0: "batch"},), **WRONG_SIN)
+    report = fxhlo.check(Wave(), (x,), dynamic_shapes=({0: "batch"},), target=target, **WRONG_SIN)
     report.write_reproducer(tmp_path / "bug")
     module, script = tmp_path / "bug" / "op.mlir", str(tmp_path / "bug" / "reproduce.py")
     assert "cosine" in module.read_text() and "multiply" not in module.read_text()

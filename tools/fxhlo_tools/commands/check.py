@@ -77,7 +77,8 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
             report.write_reproducer(folder)
         except OSError as error:
             raise CommandError(f"cannot write the reproducer to {folder}: {error.strerror}") from error
-        terminal.note(f"To run that op alone: python {shlex.quote(str(folder / 'reproduce.py'))}")
+        command = ["python", str(folder / "reproduce.py"), *[call.backend] * callable(backend)]
+        terminal.note(f"To run that op alone: {shlex.join(command)}")
     if model.dynamic and not more_inputs:
         example = ",".join(f"{name}={size + 1}" for name, size in model.dynamic_sizes().items())
         terminal.note(f"Only the example's sizes were run. To try others, add for instance: --at {example}")
