@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from support import assert_matches_eager, assert_same
 
 import fxhlo
+from support import assert_matches_eager, assert_same
 
 ROWS = {0: "rows"}
 
@@ -139,7 +139,11 @@ def test_resize_keeps_the_order_of_memory():
 
 def test_out_arguments():
     def function(x):
-        values, indices, wide = torch.empty(0), torch.empty(0, dtype=torch.int64), torch.zeros(2, 6, dtype=torch.float64)
+        values, indices, wide = (
+            torch.empty(0),
+            torch.empty(0, dtype=torch.int64),
+            torch.zeros(2, 6, dtype=torch.float64),
+        )
         torch.sort(x, out=(values, indices))
         torch.add(x[0], x[1], out=wide[1])
         return values, indices, wide

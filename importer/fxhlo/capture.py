@@ -142,9 +142,9 @@ def size_facts(sources: Sequence[Source], program: ExportedProgram | None = None
         if linear and example is not None:
             facts.examples[linear.symbol] = (example - linear.offset) // linear.scale
     for size, text in internals.dim_names(shape_env).items():
-        if (linear := sizes.as_linear(size)) and (name := re.search(r"[^\W\d]\w*", text)):
-            if str(size.xreplace({linear.symbol: sympy.Symbol(name[0])})) == text:
-                facts.names.setdefault(linear.symbol, name[0])
+        linear, name = sizes.as_linear(size), re.search(r"[^\W\d]\w*", text)
+        if linear and name and str(size.xreplace({linear.symbol: sympy.Symbol(name[0])})) == text:
+            facts.names.setdefault(linear.symbol, name[0])
     facts.declared = set(facts.names)
     if internals.knows_its_guards(shape_env) or program is None:
         facts.guards = internals.traced_guards(shape_env)

@@ -109,9 +109,7 @@ class _Main:
             is_small = source.role == "constant" and source.example.numel() <= LARGEST_INLINE_CONSTANT
             is_baked = self.options.weights == "constants" or source.name in self.inlined
             if is_baked and source.example.is_meta:
-                raise UnsupportedError(
-                    f"{source.name} is on the meta device, so it has no values to make a constant of"
-                )
+                raise UnsupportedError(f"{source.name} is on the meta device, so it has no values to bake in")
             if is_baked or (is_small and not source.example.is_meta):
                 self.baked[source.name] = source.example.detach().clone()  # the model's own may change later
                 return hlo.constant(source.example, kind.dtype)
@@ -196,14 +194,15 @@ class _Main:
     def _finish(self, prepared: passes.Prepared) -> Lowered:
         order = {role: index for index, role in enumerate((*WEIGHT_ROLES, RANDOM_STATE))}
         self.arguments.sort(key=lambda each: order.get(each[0].role, len(order)))
-        slots = [tuple(self._named_slot(slot) for slot, _ in side) for side in (self.arguments, self.results)]
-        signature = Signature(*slots, self._ranges(), self._guards())
+        arguments, results = (tuple(self._named_slot(s) for s, _ in side) for side in (self.arguments, self.results))
+        signature = Signature(arguments, results, self._ranges(), self._guards())
         state = signature.state
         module = self.builder.finish(
             [(value, _labels(slot, state)) for slot, (_, value) in zip(signature.arguments, self.arguments)],
             [(value, _labels(slot, {})) for slot, (_, value) in zip(signature.results, self.results)],
         )
-        weights = {source.name: source.example for source in self.sources if source.role != "input"} | self.baked
+        weights = {source.name: source.example for source in self.sources if source.role != "input"}
+        weights |= self.baked
         structure, rules = self.captured.structure, self._input_rules(prepared)
         return Lowered(module, signature, structure, rules, self.fixed_outputs, weights, self.holders)
 
@@ -212,7 +211,7 @@ class _Main:
         for symbol, name in self.names.items():
             if symbol in self.facts.examples:
                 low, high = self.facts.ranges.get(symbol, (None, None))
-                # Tracing assumes that sizes are at least 2, but torch allows 0 and 1 unless the user has said otherwise.
+                # Tracing assumes that sizes are at least 2, but torch allows 0 and 1 unless the user says otherwise.
                 low = 0 if low == 2 and symbol not in self.facts.declared else low
                 shared = ranges.get(name, (None, None))
                 ranges[name] = _tightest(max, low, shared[0]), _tightest(min, high, shared[1])
@@ -220,7 +219,7 @@ class _Main:
 
     def _guards(self) -> tuple[Guard, ...]:
         traced = [Guard(condition, "assumed when the model was traced") for condition in self.facts.guards]
-        named = {}
+        named: dict[sizes.Condition, str] = {}
         for condition, reason in (*traced, *self.builder.guards.values()):
             if sizes.symbols_in(hlo.resolved(condition)) <= self.names.keys():
                 named.setdefault(self._named(condition), reason)

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import assert_same
 
 import fxhlo
 from fxhlo import pjrt
+from support import assert_same
 
 
 def test_a_second_import_compiles_only_what_is_new_or_damaged(tmp_path, monkeypatch):
@@ -13,7 +13,9 @@ def test_a_second_import_compiles_only_what_is_new_or_damaged(tmp_path, monkeypa
     def compilations(scale, size):
         compiled.clear()
         x = torch.randn(size)
-        program = fxhlo.export(lambda x: x * scale, (torch.ones(2),), dynamic_shapes=({0: "n"},), cache=tmp_path / "new")
+        program = fxhlo.export(
+            lambda x: x * scale, (torch.ones(2),), dynamic_shapes=({0: "n"},), cache=tmp_path / "new"
+        )
         assert_same(program(x), x * scale)
         return len(compiled)
 

@@ -217,11 +217,11 @@ class Functionalizer(Rewriter):
         if new.dtype != old.dtype:
             cast = self.tracer.result(aten.to.dtype, (new, old.dtype), {})
             value = self.call(aten.to.dtype, (value, old.dtype), {}, like, val=cast)
-        if len(new.shape) != len(old.shape) or any(
+        resizes = len(new.shape) != len(old.shape) or any(
             a != b for a, b in zip(new.shape, old.shape) if type(a) is type(b) is int
-        ):
-            if tensor.base or tensor.root in [self.tensors.get(node) for node in placeholders(self.source)]:
-                raise _refusal(like, "resizes an input, a weight or a view")
+        )
+        if resizes and (tensor.base or tensor.root in [self.tensors.get(node) for node in placeholders(self.source)]):
+            raise _refusal(like, "resizes an input, a weight or a view")
         written, root = [(tensor, value)], tensor.root
         while tensor.base:
             call, index = producer(tensor.view)

@@ -1,4 +1,4 @@
-"""Splices in what has no meaning node by node: `no_grad`, autocast and `vmap` regions, and ops that write on the side."""
+"""Splices in what has no meaning node by node: `no_grad`, autocast and `vmap` regions, and ops with hidden writes."""
 
 import operator
 from collections.abc import Iterator, Sequence
