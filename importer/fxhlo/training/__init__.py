@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from fxhlo.api import import_captured
 from fxhlo.lower import lower
 from fxhlo.options import Options
 from fxhlo.program import Program
 from fxhlo.training.algorithms import algorithm_for
+from fxhlo.training.gradients import Gradients
 from fxhlo.training.joint import JointTrace
 from fxhlo.training.optimizers import TracedOptimizer
 from fxhlo.training.step import TrainingStep
@@ -30,8 +30,8 @@ def export_gradients(
     settings = Options(**options)
     trace = JointTrace(model, args, kwargs, dynamic_shapes, settings)
     with trace.recording():
-        outputs = trace.differentiate(dict(model.named_parameters()))
-    return import_captured(trace.captured(outputs), settings)
+        loss, gradients = trace.differentiate(dict(model.named_parameters()))
+    return Gradients(lower(trace.captured((loss, gradients)), settings), settings.placement, gradients.keys())
 
 
 def export_training_step(

@@ -81,9 +81,16 @@ class JointTrace:
             trained = {name: self.recorder.fake_of(each) for name, each in parameters.items() if each.requires_grad}
             if not (trained and loss.requires_grad):
                 raise UnsupportedError("the loss depends on no parameter that requires a gradient")
+            if any(each.grad is not None for each in trained.values()):
+                raise UnsupportedError("the model calls backward() itself, or sets a `.grad`; let it return the loss")
             with internals.without_autocast():
                 gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
-        return loss, {name: gradient for name, gradient in zip(trained, gradients) if gradient is not None}
+        found = {name: gradient for name, gradient in zip(trained, gradients) if gradient is not None}
+        if sparse := [name for name, gradient in found.items() if gradient.layout != torch.strided]:
+            raise UnsupportedError(
+                f"the gradient of {sparse[0]} is sparse, as no StableHLO tensor is; use sparse=False"
+            )
+        return loss, found
 
     def captured(self, outputs: Any) -> Captured:
         graph, sources = self.recorder.graph, []

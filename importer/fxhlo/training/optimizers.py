@@ -29,6 +29,7 @@ class TracedOptimizer:
         self.parameters = {name: each for group in self.groups for name, each in group.parameters.items()}
         if len(self.parameters) != sum(len(group["params"]) for group in optimizer.param_groups):
             raise UnsupportedError("the optimiser lists a parameter twice; give it model.parameters(), which does not")
+        self._requires_grad = {name: each.requires_grad for name, each in self.parameters.items()}
         # For each parameter that is updated, the buffer that holds each entry of its state.
         self.state_names: dict[str, dict[str, str]] = {}
 
@@ -69,9 +70,17 @@ class TracedOptimizer:
         """Copy the optimiser's current rates into the buffers among a program's `arguments`."""
         if len(self.optimizer.param_groups) != len(self.groups):
             raise InputError("the optimiser has gained or lost a group of parameters; export the step again")
+        for name, parameter in self.parameters.items():
+            if parameter.requires_grad != self._requires_grad[name]:
+                raise InputError(f"{name} has been frozen or unfrozen since the import; export the step again")
         for group, current in zip(self.groups, self.optimizer.param_groups):
+            if list(map(id, current["params"])) != list(map(id, group.parameters.values())):
+                raise group.changed("params")
             if any(name in self.state_names for name in group.parameters):
                 group.refresh(current, arguments)
+
+    def rate_names(self) -> set[str]:
+        return {group.name_of(key) for group in self.groups for key in group.rates}
 
     def state_dict(self, weight: Callable[[str], Tensor]) -> dict[str, Any]:
         saved = self.optimizer.state_dict()
@@ -103,16 +112,17 @@ class _Group:
         changed = {key: value for key, value in values.items() if value != self.values.get(key)}
         fixed = [key for key in settings if settings[key] != self.settings[key]]
         fixed += [key for key in changed if self.name_of(key) not in arguments]
-        if list(map(id, group["params"])) != list(map(id, self.parameters.values())):
-            fixed.append("params")
         if fixed:
-            raise InputError(
-                f"the optimiser's {fixed[0]} has changed in group {self.index}, but is fixed in this program; "
-                "export the step again"
-            )
+            raise self.changed(fixed[0])
         for key, value in changed.items():
             self.rates[key].fill_(value)
         self.values = values
+
+    def changed(self, key: str) -> InputError:
+        return InputError(
+            f"the optimiser's {key} has changed in group {self.index}, but is fixed in this program; "
+            "export the step again"
+        )
 
 
 def _update(group: _Group, parameter: Tensor, gradient: Tensor, state: dict[str, Tensor], rates: Any) -> None:

@@ -1,14 +1,17 @@
 """`TrainingStep`: a program that follows a torch optimiser's rates."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from fxhlo import autograd_internals as autograd
 from fxhlo.lower import Lowered
 from fxhlo.program import Program
 from fxhlo.training.optimizers import TracedOptimizer
+from fxhlo_maps.errors import InputError
 
 
 class TrainingStep(Program):
@@ -33,6 +36,12 @@ class TrainingStep(Program):
     def to_jax(self) -> Any:
         self._refresh()
         return super().to_jax()
+
+    def with_weights(self, weights: Mapping[str, torch.Tensor]) -> Program:
+        program = super().with_weights(weights)
+        if rates := self._optimizer.rate_names() & weights.keys():
+            raise InputError(f"the step reads {min(rates)} from its optimiser; set it in optimizer.param_groups")
+        return program
 
     def save(self, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         self._refresh()

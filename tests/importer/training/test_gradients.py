@@ -224,7 +224,9 @@ def test_autocast():
 
 def test_options_reach_ops_that_autograd_takes_apart():
     model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Softplus(), Loss(lambda x: x.square().sum()))
-    text = assert_gradients_match(model, (torch.randn(2, 3),), composites=[aten.layer_norm, aten.linear, nn.Softplus]).text()
+    text = assert_gradients_match(
+        model, (torch.randn(2, 3),), composites=[aten.layer_norm, aten.linear, nn.Softplus]
+    ).text()
     for name in ("aten.layer_norm.default", "aten.linear.default", "torch.Softplus"):
         assert text.count(f'stablehlo.composite "{name}"') == 1
 
@@ -241,16 +243,18 @@ def test_an_error_in_the_backward_pass_names_the_forward_line():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, w: x * w, r"scalar loss.*shape \[3\]"),
+        (lambda x, w: x * w, r"scalar loss.*shape \[3, 3\]"),
         (lambda x, w: ((x * w).sum(), x), "scalar loss.*a tuple"),
         (lambda x, w: x.sum(), "depends on no parameter"),
         (lambda x, w: w.sum() if x.sum() > 0 else w.mean(), r"(?s)cannot be traced.*test_gradients.py.*x\.sum\(\) > 0"),
         (lambda x, w: checkpoint(lambda y: functional.dropout(y).sin(), w, use_reentrant=False).sum(), "checkpoint"),
         (lambda x, w: torch.cond(x.sum() > 0, torch.sin, torch.cos, (w,)).sum(), "gradient of cond"),
+        (lambda x, w: w.sum().backward() or w.sum(), r"calls backward\(\) itself"),
+        (lambda x, w: functional.embedding(x.long(), w, sparse=True).sum(), "gradient of w is sparse"),
     ],
 )
 def test_refusals(function, message):
-    model = Loss(function, w=torch.randn(3))
+    model = Loss(function, w=torch.randn(3, 1))
     with pytest.raises(fxhlo.UnsupportedError, match=message):
         fxhlo.export_gradients(model, (torch.randn(3),))
     assert type(model.w) is nn.Parameter
@@ -261,6 +265,21 @@ def test_a_parameter_reached_from_outside_its_module_is_refused():
     hidden = model.w
     with pytest.raises(fxhlo.UnsupportedError, match="reaches w through a closure"):
         fxhlo.export_gradients(model, (torch.randn(3),))
+
+
+@pytest.mark.parametrize("kernel", ["foreach", "fused"])
+def test_gradients_follow_an_optimiser_s_updates(kernel):
+    # Transposed, so that the program needs a copy of it.
+    model, x = Loss(lambda x, w: (x * w).sin().sum(), w=torch.randn(3, 2).t()), torch.randn(3)
+    program, optimizer = fxhlo.export_gradients(model, (x,)), torch.optim.AdamW([model.w], lr=0.5, **{kernel: True})
+    for each in (program, program, program.with_weights({})) * 2:
+        assert_same(each(x), eager_gradients(model, (x,)))
+        optimizer.step()
+    assert_same(torch.from_numpy(program.arguments(x)[0]), model.w.detach())
+
+    pending = (model.w * model.w).sum()
+    program(x)
+    pending.backward()  # which raises if the call counts as a write to the model
 
 
 def test_the_caller_s_gradient_mode_does_not_matter():

@@ -158,6 +158,28 @@ def test_a_change_that_the_module_cannot_follow_is_refused(key, value):
     assert_same_weights(step, model)
 
 
+@pytest.mark.parametrize("name", ["frozen", "norm"])
+def test_freezing_or_unfreezing_after_the_import_is_refused(name):
+    model = Net()
+    optimizer = SGD([{"params": layer.parameters()} for layer in (model.frozen, model.norm)])
+    step = fxhlo.export_training_step(model, optimizer, batch())
+    model.get_submodule(name).requires_grad_(name == "frozen")
+    with pytest.raises(fxhlo.InputError, match=f"{name}.weight has been frozen or unfrozen"):
+        step(*batch())
+
+
+def test_the_rate_changes_through_the_optimiser_and_once_loaded_through_the_weights(tmp_path):
+    step, optimizer, reference, eager = pair(OPTIMIZERS["adamw"])
+    with pytest.raises(fxhlo.InputError, match=r"reads optimizer\.0\.lr from its optimiser"):
+        step.with_weights({"optimizer.0.lr": torch.tensor(0.1)})
+    step = step.with_weights(reference.state_dict())
+    optimizer.param_groups[0]["lr"] = eager.param_groups[0]["lr"] = 0.1
+    follow(step, reference, eager)
+    step.save(tmp_path / "step")
+    eager.param_groups[0]["lr"] = 0.03
+    follow(fxhlo.load(tmp_path / "step").with_weights({"optimizer.0.lr": torch.tensor(0.03)}), reference, eager)
+
+
 def test_a_rate_that_is_baked_in_cannot_change():
     step, optimizer, reference, eager = pair(OPTIMIZERS["sgd"], weights="constants")
     follow(step, reference, eager)

@@ -20,11 +20,26 @@ def build(name, **overrides):
     t = transformers
     kind, config, settings = {
         "bert": (t.BertForMaskedLM, t.BertConfig, SMALL | WORDS | NO_DROPOUT),
-        "gpt2": (t.GPT2LMHeadModel, t.GPT2Config, WORDS | dict(n_embd=16, n_layer=1, n_head=2, n_positions=32) | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)),
+        "gpt2": (
+            t.GPT2LMHeadModel,
+            t.GPT2Config,
+            WORDS
+            | dict(n_embd=16, n_layer=1, n_head=2, n_positions=32)
+            | dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+        ),
         "llama": (t.LlamaForCausalLM, t.LlamaConfig, SMALL | WORDS | dict(num_key_value_heads=1)),
-        "t5": (t.T5ForConditionalGeneration, t.T5Config, WORDS | dict(d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0)),
+        "t5": (
+            t.T5ForConditionalGeneration,
+            t.T5Config,
+            WORDS
+            | dict(d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0),
+        ),
         "vit": (t.ViTForImageClassification, t.ViTConfig, SMALL | dict(image_size=16, patch_size=8, num_labels=3)),
-        "resnet": (t.ResNetForImageClassification, t.ResNetConfig, dict(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3)),
+        "resnet": (
+            t.ResNetForImageClassification,
+            t.ResNetConfig,
+            dict(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3),
+        ),
     }[name]
     return kind(config(**settings | overrides)).train()
 
