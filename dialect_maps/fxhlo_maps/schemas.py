@@ -121,6 +121,11 @@ def overloads(op: Op) -> list[Op]:
     return [overload for overload in every if not writes(overload)] or every
 
 
+def if_present(name: str) -> list[Op]:
+    """The ATen op of this name, or nothing in a version of torch that lacks it."""
+    return [getattr(torch.ops.aten, name)] if hasattr(torch.ops.aten, name) else []
+
+
 def all_overloads(*namespaces: str) -> list[Op]:
     """Every overload that the dispatcher has in these namespaces."""
     found = []

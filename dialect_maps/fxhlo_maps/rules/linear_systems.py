@@ -7,6 +7,7 @@ from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.numerics import elimination
 from fxhlo_maps.numerics import matrices as mx
 from fxhlo_maps.registry import rule
+from fxhlo_maps.schemas import if_present
 
 aten = torch.ops.aten
 
@@ -61,7 +62,7 @@ def _flipped(a: Value, upper: bool) -> Value:
     return mx.adjoint(a) if upper else a
 
 
-@rule(aten.linalg_cholesky, aten.cholesky)
+@rule(aten.linalg_cholesky, *if_present("cholesky"))
 def cholesky(a: Value, upper: bool = False) -> Value:
     factor = _lower_factor(_flipped(a, upper))
     hlo.check(lambda: hlo.real(mx.diagonal(factor)) > 0, _NOT_POSITIVE)
