@@ -88,7 +88,7 @@ def from_portable(artifact: bytes) -> Any:
 
 
 def without_quantized_types(source: bytes) -> bytes:
-    """XLA has no quantised types, so it gets the arithmetic that they stand for. The shapes must be static."""
+    """XLA has no quantised types, so it gets the arithmetic that they stand for."""
     if b"uniform_quantize" not in source and b"uniform_dequantize" not in source:
         return source
     module = from_portable(source) if b"StableHLO_v" in source[:32] else parse(source)

@@ -24,7 +24,7 @@ _DETOUR_STEPS = 3
 
 
 def make_arithmetic(module: Any) -> None:
-    """Write out quantising and dequantising as the specification defines them. The shapes must be static.
+    """Write out quantising and dequantising as the specification defines them.
 
     StableHLO's own pass reads unsigned storage as signed, and fails on a quantised axis that is not the last.
     """
@@ -75,16 +75,24 @@ class _Uniform:
             )
 
     def quantize(self, value: Any) -> Any:
-        steps = stablehlo.add(stablehlo.divide(value, self._spread(self.scales)), self._spread(self.zero_points))
+        scales, zero_points = self._parameters(value)
+        steps = stablehlo.add(stablehlo.divide(value, scales), zero_points)
         low, high = map(_floats, self.limits)
         return stablehlo.convert(self.storage, stablehlo.round_nearest_even(stablehlo.clamp(low, steps, high)))
 
     def dequantize(self, stored: Any) -> Any:
-        steps = stablehlo.subtract(stablehlo.convert(self.floats, stored), self._spread(self.zero_points))
-        return stablehlo.multiply(steps, self._spread(self.scales))
+        scales, zero_points = self._parameters(stored)
+        return stablehlo.multiply(stablehlo.subtract(stablehlo.convert(self.floats, stored), zero_points), scales)
 
-    def _spread(self, numbers: list[Any]) -> Any:
-        return stablehlo.broadcast_in_dim(self.floats, _floats(numbers if self.axes else numbers[0]), self.axes)
+    def _parameters(self, like: Any) -> list[Any]:
+        """The scales and the zero points, in the shape of this value."""
+        constants = [_floats(numbers if self.axes else numbers[0]) for numbers in (self.scales, self.zero_points)]
+        if self.floats.has_static_shape:
+            return [stablehlo.broadcast_in_dim(self.floats, each, self.axes) for each in constants]
+        one = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(32))
+        sizes = [stablehlo.reshape(one, stablehlo.get_dimension_size(like, axis)) for axis in range(self.floats.rank)]
+        shape = stablehlo.concatenate(sizes, 0)
+        return [stablehlo.dynamic_broadcast_in_dim(self.floats, each, shape, self.axes) for each in constants]
 
 
 def _floats(numbers: Any) -> Any:

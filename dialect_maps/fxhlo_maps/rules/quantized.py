@@ -125,10 +125,10 @@ def dequantize_typed(x: Value, *parameters: Any, out_dtype: Any, out: TensorType
 
 # What `quantization="types"` puts before the rules above.
 TYPED_RULES = {
-    overload: Rule(function)
-    for function, packets in {
-        quantize_typed: (ops.quantize_per_tensor, ops.quantize_per_channel),
-        dequantize_typed: (ops.dequantize_per_tensor, ops.dequantize_per_channel),
+    overload: lowering
+    for lowering, packets in {
+        Rule(quantize_typed): (ops.quantize_per_tensor, ops.quantize_per_channel),
+        Rule(dequantize_typed): (ops.dequantize_per_tensor, ops.dequantize_per_channel),
     }.items()
     for packet in packets
     for overload in schemas.overloads(packet)

@@ -1,3 +1,4 @@
+import jax
 import pytest
 import torch
 from torch import nn
@@ -114,6 +115,18 @@ def test_quantised_types_span_their_storage_on_any_axis(limits):
     torch.testing.assert_close(program(x), function(x), **EXACT)
     arrays = fxhlo.backends.run(program.bytecode(), program.arguments(x))
     torch.testing.assert_close(list(map(torch.tensor, arrays)), function(x), **EXACT)
+
+
+def test_jax_takes_quantised_types_with_symbolic_sizes():
+    def function(x):
+        parameters = (torch.tensor([0.5, 0.25]), torch.tensor([0, 200]), 1, 0, 255, torch.uint8)
+        return ops.dequantize_per_channel(ops.quantize_per_channel(x, *parameters), *parameters)
+
+    x = torch.randn(5, 2) * 9
+    weights, fn = fxhlo.export(function, (x[:3],), dynamic_shapes=[{0: "n"}], quantization="types").to_jax()
+    kind = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), "float32")
+    exported = jax.export.export(jax.jit(fn))(weights, kind)
+    assert exported.call(weights, x.numpy()).tolist() == function(x).tolist()
 
 
 def test_a_type_needs_a_positive_scale():
