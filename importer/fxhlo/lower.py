@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from fxhlo import data_checks, graphs, narrowing, passes, problems
+from fxhlo import data_checks, graphs, modules, narrowing, passes, problems
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, Source
 from fxhlo.decompose import Lowerings
@@ -48,7 +48,12 @@ def lower(captured: Captured, options: Options) -> Lowered:
     with Builder().active() as builder:
         builder.examples = captured.facts.examples
         builder.narrow = options.bundle.narrow
-        lowered = _Main(captured, options, builder).build()
+        try:
+            lowered = _Main(captured, options, builder).build()
+        except modules.MLIRError as error:  # a rule's ops are verified only once the module is whole
+            first = error.error_diagnostics[0]
+            place = modules.place(first.location)
+            raise UnsupportedError(f"a lowering made invalid StableHLO: {first.message}{place}") from error
         remove_unused_composites(lowered.module)
     return narrowing.narrowed(lowered) if builder.narrow else lowered
 

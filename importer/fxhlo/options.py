@@ -90,6 +90,8 @@ def _check_tables(given: Options | Target) -> None:
         for op, function in table.items():
             if not (schemas.can_be_in_graph(op) and callable(function)):
                 raise TypeError(f"{expected}; got {op!r}: {function!r}")
+            if name == "rules" and any(map(schemas.writes, schemas.overloads(op))):
+                raise ValueError(f"rules: {op} writes to an argument, so it can only be given a decomposition")
     for name, kinds in (("composites", "ops and module classes"), ("custom_calls", "ops")):
         entries = getattr(given, name)
         if not isinstance(entries, list | tuple | set | frozenset):

@@ -17,7 +17,8 @@ def rebound(lowered: Lowered, given: Mapping[str, Any]) -> Lowered:
     if not isinstance(given, Mapping):
         raise TypeError(f"expected tensors by name, such as model.state_dict(), not a {type(given).__name__}")
     slots = {slot.name: slot for slot in lowered.signature.arguments if slot.role != "input"}
-    weights, givers = dict(lowered.weights), {}
+    weights = dict(lowered.weights)
+    givers: dict[str, str] = {}
     for name, tensor in given.items():
         holder = lowered.state_dict_names.get(name, name)
         if holder not in weights:

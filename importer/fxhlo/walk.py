@@ -98,6 +98,8 @@ class Walker:
                 result = candidate(op, args, kwargs, expected)
             else:
                 result = self._decompose(candidate, op, args, kwargs, expected)
+            if result is None and isinstance(expected, TensorType):
+                raise UnsupportedError(f"the lowering gave None, where torch gives {expected}")
             if result is not NotImplemented:
                 return result
         name = schemas.op_name(op)

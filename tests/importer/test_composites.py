@@ -225,6 +225,33 @@ def test_mistakes_are_named():
         fxhlo.export(lambda x: x.nonzero(), (x,), composites=[aten.nonzero])
 
 
+def test_a_faulty_lowering_is_refused():
+    x, line = torch.ones(2), r"test_composites\.py:\d+"
+    for table in ("rules", "decompositions"):
+        with pytest.raises(fxhlo.UnsupportedError, match=r"gave None, where torch gives float32\[2\]"):
+            fxhlo.export(lambda x: x.sin(), (x,), **{table: {aten.sin: lambda x: None}})
+    with pytest.raises(fxhlo.UnsupportedError, match=f"invalid StableHLO: 'stablehlo.popcnt' op .*{line}"):
+        fxhlo.export(lambda x: x.sin(), (x,), rules={aten.sin: lambda x: fxhlo.hlo.emit("popcnt", [x], x.type)})
+
+
+@torch.library.custom_op("composite_tests::bump", mutates_args=["x"])
+def bump(x: torch.Tensor, by: float) -> None:
+    x.add_(by)
+
+
+def test_a_custom_op_that_writes_takes_a_decomposition_but_no_rule():
+    def function(x):
+        bump(x, 2.0)
+        return x * 3
+
+    def in_torch(x, by):
+        x += by
+
+    assert_matches_eager(function, (torch.randn(3),), options={"decompositions": {bump: in_torch}})
+    with pytest.raises(ValueError, match="can only be given a decomposition"):
+        fxhlo.export(function, (torch.randn(3),), rules={bump: lambda x, by: x + by})
+
+
 @torch.library.custom_op("composite_tests::blend", mutates_args=())
 def blend(x: torch.Tensor, y: torch.Tensor, weight: float, axes: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
     return x * weight + y, x.sum(axes)

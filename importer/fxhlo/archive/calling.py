@@ -129,8 +129,8 @@ def _check_names(lowered: Lowered) -> None:
     signature, structure, rules = lowered.signature, lowered.structure, lowered.input_rules
     for slot in signature.arguments:
         if slot.role in (*WEIGHT_ROLES, RANDOM_STATE):
-            weight = lowered.weights.get(slot.name)
-            _require(weight is not None, f"no file holds {slot.name}")
+            _require(slot.name in lowered.weights, f"no file holds {slot.name}")
+            weight = lowered.weights[slot.name]
             _require((tuple(weight.shape), weight.dtype) == (slot.sizes, slot.dtype), f"the weight is not {slot}")
     _require(set(lowered.state_dict_names.values()) <= lowered.weights.keys(), "its state_dict names a missing weight")
 

@@ -10,6 +10,7 @@ from fxhlo import torch_internals as internals
 from fxhlo.graphs import ORIGINAL_OP, attribute, leaves, map_leaves, placeholders, result_type, site_of
 from fxhlo.tracing import Tracer, argument_types, call_key
 from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.hlo import TensorType
 
 _PLACE = ("nn_module_stack", "stack_trace")
 
@@ -61,14 +62,14 @@ def _call(node: Node) -> Any:
 def _result_types(graph: Graph) -> list[Any]:
     """Sizes are left out where they are symbolic: an equal size may have been written another way."""
     kinds = [result_type(leaf) if isinstance(leaf, Node) else None for leaf in leaves(graph.output_node().args)]
-    return [kind.mlir() if hasattr(kind, "mlir") else None for kind in kinds]
+    return [kind.mlir() if isinstance(kind, TensorType) else None for kind in kinds]
 
 
 def _place_near_neighbour(node: Node) -> None:
     """A new node gets the module and the source line of what it feeds, or else of what feeds it."""
     if not any(key in node.meta for key in _PLACE):
         neighbours = (each for each in (*node.users, *node.all_input_nodes) if each.op == "call_function")
-        meta = next((each.meta for each in neighbours if any(key in each.meta for key in _PLACE)), {})
+        meta: dict[str, Any] = next((each.meta for each in neighbours if any(key in each.meta for key in _PLACE)), {})
         node.meta |= {key: meta[key] for key in _PLACE if key in meta}
 
 

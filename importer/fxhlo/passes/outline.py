@@ -102,7 +102,8 @@ class Outliner:
         covered = {node for _, nodes in declared for node in nodes}
         read = [source for node in members for source in node.all_input_nodes] + list(marked)
         others = sorted(dict.fromkeys(n for n in read if n not in inside | covered), key=self._is_weight)
-        inputs, copies = [*declared, *((node, [node]) for node in others)], {}
+        inputs = [*declared, *((node, [node]) for node in others)]
+        copies: dict[Node, Any] = {}
         for source, nodes in inputs:
             placeholder = body.placeholder(source.name)
             placeholder.meta = dict(source.meta)
@@ -138,7 +139,7 @@ class Outliner:
 _MARKED = "fxhlo_marked"
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: type[Any]) -> Iterator[type]:
     """A graph knows a module's class by name only, so subclasses are listed beforehand."""
     yield cls
     for subclass in cls.__subclasses__():

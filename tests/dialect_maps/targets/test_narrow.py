@@ -2,6 +2,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fxhlo
 from support import assert_matches_eager
@@ -23,7 +24,7 @@ class Model(torch.nn.Module):
 
     def forward(self, ids):
         self.calls += 1
-        x = torch.nn.functional.gelu(self.table(ids)) + torch.arange(ids.shape[1])[:, None]
+        x = F.gelu(self.table(ids)) + torch.arange(ids.shape[1])[:, None]
         picked = ids[ids > 2]
         return x.softmax(-1), x.argmax(-1), ids.amax(1), ids.cumsum(1) // self.calls, x.sort(-1), x[:, 1:], picked
 
@@ -62,3 +63,20 @@ def test_what_does_not_fit_is_refused():
         program(edge[0] - 1, x)
     with pytest.raises(fxhlo.InputError, match=r"x: 1e\+39 does not fit float32"):
         program(ids, x * 1e39)
+
+
+def test_lowerings_bring_no_wide_constants_of_their_own():
+    def function(x):
+        return *F.max_pool2d(x, 2, return_indices=True), *F.adaptive_max_pool2d(x, 2, True), x.nan_to_num()
+
+    program = assert_matches_eager(function, (torch.randn(1, 4, 5).double(),), options=NARROW, rtol=1e-6, atol=0)
+    assert wide_values(program) == []
+
+
+def test_random_numbers_are_drawn_in_32_bits():
+    x = torch.zeros(4000, dtype=torch.float64)
+    program = fxhlo.export(lambda x: (torch.rand_like(x), torch.randint(-3, 4, x.shape)), (x,), **NARROW)
+    uniform, integers = program(x)
+    assert wide_values(program) == []
+    assert (uniform * 2**24).frac().eq(0).all(), "a finer draw could be rounded up to 1"
+    assert abs(uniform.mean() - 0.5) < 0.03 and (integers + 3).bincount(minlength=7).sub(4000 / 7).abs().max() < 120

@@ -129,7 +129,10 @@ def test_text_is_never_code(saved, monkeypatch):
     for condition, cause in conditions.items():
         forge(saved, contents | {"guards": [{"condition": condition, "reason": ""}]})
         assert_refused(saved, cause)
-    forge(saved, contents | {"outputs": {"type": "collections.namedtuple", "name": "a", "keys": [code], "children": [None]}})
+    forge(
+        saved,
+        contents | {"outputs": {"type": "collections.namedtuple", "name": "a", "keys": [code], "children": [None]}},
+    )
     assert_refused(saved, "not the fields of a named tuple")
     assert list(saved.parent.iterdir()) == [saved]
 

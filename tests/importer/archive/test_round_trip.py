@@ -167,7 +167,12 @@ def test_every_kind_of_weight(reloaded):
 
 @pytest.mark.parametrize(
     "options",
-    [{"weights": "constants"}, {"target": "narrow"}, {"target": "tiled"}, {"composites": [nn.Embedding], "checks": True}],
+    [
+        {"weights": "constants"},
+        {"target": "narrow"},
+        {"target": "tiled"},
+        {"composites": [nn.Embedding], "checks": True},
+    ],
     ids=str,
 )
 def test_options_leave_their_mark(reloaded, options):

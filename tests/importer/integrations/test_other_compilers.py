@@ -85,7 +85,9 @@ class Counter(nn.Module):
 
 def lone_windows(x, kernel):
     """One window on an axis, which stops short of the end of the padding or of the input."""
-    return [F.conv2d(x, kernel, stride=step, padding=pad) for step, pad in [(2, 0), (4, 1), ((5, 1), 1), (9, 3), (12, 5)]]
+    return [
+        F.conv2d(x, kernel, stride=step, padding=pad) for step, pad in [(2, 0), (4, 1), ((5, 1), 1), (9, 3), (12, 5)]
+    ]
 
 
 def images():
