@@ -126,7 +126,7 @@ class _Main:
         return value
 
     def _define_sizes(self) -> None:
-        """Read each symbol from the first axis that gives it alone, else from one such as `2*n + 1`, else from an int."""
+        """Read each symbol from the first axis that gives it alone, else one such as `2*n + 1`, else an int."""
         axes = [(size, slot, value, axis) for slot, value in self.arguments for axis, size in enumerate(slot.sizes)]
         numbers = [(slot.number, slot, value, None) for slot, value in self.arguments if slot.number is not None]
         for size, slot, value, axis in sorted(axes, key=lambda each: not isinstance(each[0], sympy.Symbol)) + numbers:
