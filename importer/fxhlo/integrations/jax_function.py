@@ -78,7 +78,7 @@ class JaxFunction:
         types = [
             (
                 [jax_sizes.evaluated(size, values) for size in slot.sizes],
-                dtypes.get(slot.replaces, numpy_dtype(slot.dtype)),
+                dtypes[slot.replaces] if slot.replaces else numpy_dtype(slot.dtype),
             )
             for slot in self._signature.results
         ]

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxhlo import autograd_internals as autograd
 from fxhlo_maps.rules.einsum import Label, parse
+from fxhlo_maps.schemas import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -35,7 +36,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _, _, for_bias, *wanted = ctx.needs_input_grad
-        operands, gradients = ctx.saved_tensors, []
+        operands, gradients = ctx.saved_tensors, list[Tensor | None]()
         for index, (labels, (shape, dtype)) in enumerate(zip(ctx.labels, ctx.types)):
             if not wanted[index]:
                 gradients.append(None)
@@ -106,4 +107,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Product.apply(lambda: aten.linear.default(x, weight, bias), equation, bias, x, weight)
 
 
-KERNELS = {aten.einsum.default: _einsum, aten.matmul.default: _matmul, aten.linear.default: _linear}
+KERNELS: dict[Op, Callable[..., Any]] = {
+    aten.einsum.default: _einsum,
+    aten.matmul.default: _matmul,
+    aten.linear.default: _linear,
+}

@@ -22,7 +22,9 @@ def join(address, number):
     jaxlib._jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(address, 2, number, cluster_detection_method="deactivate", coordinator_bind_address=address)
+    jax.distributed.initialize(
+        address, 2, number, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
 
 
 def main(address, number):
