@@ -66,12 +66,11 @@ class Runtime:
         self._written = {
             slot.replaces: index for index, slot in results if slot.replaces and slot.replaces not in self.store.state
         }
-        computed = {slot.name: (index, slot.number is not None) for index, slot in results if slot.role == "output"}
-        self._outputs: list[tuple[str, int | None, bool]] = [
-            (name, *computed.get(name, (None, False))) for name in lowered.structure.output_names()
-        ]
+        computed = {slot.name: index for index, slot in results if slot.role == "output"}
+        self._outputs = [(name, computed.get(name)) for name in lowered.structure.output_names()]
+        self._numbers = {index for index, slot in results if slot.number is not None}
         wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
-        self._narrowed = [(position, wide[name]) for position, (name, *_) in enumerate(self._outputs) if wide.get(name)]
+        self._narrowed = [(position, wide[name]) for position, (name, _) in enumerate(self._outputs) if wide.get(name)]
         self._is_dynamic = any(slot.role == "size" or slot.shape_label for slot in rest)
         self._is_plain = _is_plain(lowered)
         self._last_plain_call: tuple[Any, Any] = None, None  # the kinds of its arguments, and its executable
@@ -185,9 +184,9 @@ class Runtime:
             fixed[name]
             if index is None
             else get(results[index], _HOST).item()
-            if is_number
+            if index in self._numbers
             else get(results[index], where)
-            for name, index, is_number in self._outputs
+            for name, index in self._outputs
         ]
         for position, dtype in self._narrowed:
             outputs[position] = outputs[position].to(dtype)
