@@ -66,7 +66,8 @@ class Lowerings:
         tables = RULES, decompositions.OURS, self.user_rules, self.user_decompositions, self.composite_ops
         return any(op in table for table in tables)
 
-    def decomposed(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Graph | None:
+    def decomposed(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], users: bool) -> Graph | None:
         """The first decomposition that accepts this call, for an op that no rule can lower because it writes."""
-        functions = (candidate for candidate in self.candidates(op) if not isinstance(candidate, Rule))
+        skipped = None if users else self.user_decompositions.get(op)
+        functions = (each for each in self.candidates(op) if not (isinstance(each, Rule) or each is skipped))
         return next(filter(None, (self.tracer.record(function, args, kwargs) for function in functions)), None)

@@ -26,6 +26,8 @@ class Inliner(Rewriter):
         super().__init__()
         self.lowerings = lowerings
         self.autocast: Any = None
+        # A user's decomposition may call the op that it replaces, and then gets the built-in lowering.
+        self.replacing: list[schemas.Op] = []
 
     def concerns(self, node: Node) -> bool:
         return _name(node) in _REGIONS or self._writes_on_the_side(node)
@@ -33,7 +35,8 @@ class Inliner(Rewriter):
     def _writes_on_the_side(self, node: Node) -> bool:
         op = node.target
         if schemas.writes(op):
-            return schemas.functional_form(op) is None or op in self.lowerings.user_decompositions
+            is_users = op in self.lowerings.user_decompositions and op not in self.replacing
+            return is_users or schemas.functional_form(op) is None
         return schemas.updates_statistics(op, node.args, node.kwargs)
 
     def run(self, graph: Graph) -> Graph:
@@ -67,13 +70,16 @@ class Inliner(Rewriter):
             return self._splice(args[1].graph, args[2:])
         if name == "wrap_with_autocast":
             return self._autocast_region(*args)
-        recorded = None
-        if self.autocast and origin is None and schemas.has_schema(op) and not schemas.returns_view(op):
-            recorded = self._with_casts(op, args, kwargs)
-        if recorded is None and self._writes_on_the_side(node):
-            recorded = self.lowerings.decomposed(op, *argument_types((args, kwargs)))
-        if recorded is not None:
+        may_cast = self.autocast and origin is None and schemas.has_schema(op) and not schemas.returns_view(op)
+        if may_cast and (recorded := self._with_casts(op, args, kwargs)):
             return self._splice(recorded, _tensors((args, kwargs)), like)
+        if self._writes_on_the_side(node):
+            types, keyword_types = argument_types((args, kwargs))
+            if recorded := self.lowerings.decomposed(op, types, keyword_types, users=op not in self.replacing):
+                self.replacing.append(op)
+                results = self._splice(recorded, _tensors((args, kwargs)), like)
+                self.replacing.pop()
+                return results
         return self.call(op, args, kwargs, like, val=node.meta.get("val"))
 
     def _autocast_region(self, device: str, dtype: Any, enabled: bool, _: Any, body: Any, *inputs: Any) -> Any:
