@@ -25,8 +25,8 @@ def is_as_right(step: Step, result: Node, ours: Mapping[Node, torch.Tensor], lim
     packet, position = packet_of(step.node), _position(step, result)
     if packet in _ORDERINGS and (packet is aten.argsort or position == 1):
         return _picks_equal_elements(_arguments(step), ours[result], step.results[result])
-    invariants, free = _FACTORISATIONS.get(packet, (None, ()))
-    if invariants is None or position not in free or any(ours[n].shape != x.shape for n, x in step.tensors.items()):
+    invariants = _INVARIANTS.get(packet, {}).get(position)
+    if invariants is None or any(ours[node].shape != x.shape for node, x in step.tensors.items()):
         return False
     arguments = _arguments(step)
     a = next(iter(arguments.values())).to(torch.complex128)
@@ -34,6 +34,11 @@ def is_as_right(step: Step, result: Node, ours: Mapping[Node, torch.Tensor], lim
     sides = [{_position(step, node): x.to(a) for node, x in side.items()} for side in (ours, step.tensors)]
     pairs = zip(*(invariants(a, scale, side, arguments) for side in sides))
     return all((mine - eagers).abs().max() <= limit * max(a.shape[-2:]) ** 0.5 for mine, eagers in pairs)
+
+
+def is_a_basis(step: Step, result: Node) -> bool:
+    """A float64 run may choose other signs for these vectors, so it says nothing of their rounding."""
+    return _INVARIANTS.get(packet_of(step.node), {}).get(_position(step, result)) not in (None, _eigenvalues)
 
 
 def _position(step: Step, result: Node) -> int:
@@ -73,14 +78,16 @@ def _singular(a: torch.Tensor, scale: torch.Tensor, results: Results, arguments:
         yield u.mH @ a @ v
 
 
-def _general(a: torch.Tensor, scale: torch.Tensor, results: Results, arguments: Arguments) -> Iterator[torch.Tensor]:
-    a, vectors = a / scale, results.get(1)
-    values = results[0].unsqueeze(-2) / scale if 0 in results else (results[1].mH @ a @ results[1]).diagonal(0, -2, -1)
-    values = values.reshape(*a.shape[:-2], 1, -1)
-    yield (values - linalg.eigvals(a).unsqueeze(-1)).abs().sort().values  # the same in any order
-    if vectors is not None:
-        yield linalg.vector_norm(vectors, dim=-2)
-        yield a @ vectors - vectors * values
+def _eigenvalues(a: torch.Tensor, scale: torch.Tensor, results: Results, _: Arguments) -> Iterator[torch.Tensor]:
+    distances = (results[0].unsqueeze(-2) - linalg.eigvals(a).unsqueeze(-1)).abs() / scale
+    yield distances.sort().values  # the same in any order
+
+
+def _eigenvectors(a: torch.Tensor, scale: torch.Tensor, results: Results, _: Arguments) -> Iterator[torch.Tensor]:
+    vectors = results[1]
+    values = results[0] if 0 in results else (vectors.mH @ a @ vectors).diagonal(0, -2, -1)
+    yield linalg.vector_norm(vectors, dim=-2)
+    yield (a @ vectors - vectors * values.unsqueeze(-2)) / scale
 
 
 def _diagonalised(a: torch.Tensor, vectors: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -88,9 +95,9 @@ def _diagonalised(a: torch.Tensor, vectors: torch.Tensor) -> Iterator[torch.Tens
     yield vectors.mH @ a @ vectors
 
 
-# The invariants of each op, and the positions of the results that are right in any sign, phase or order.
-_FACTORISATIONS: dict[Any, tuple[Callable[..., Iterator[torch.Tensor]], tuple[int, ...]]] = {
-    **dict.fromkeys([aten.linalg_eigh, aten._linalg_eigh], (_hermitian, (1,))),
-    **dict.fromkeys([aten.linalg_svd, aten._linalg_svd, aten.svd], (_singular, (0, 2))),
-    **dict.fromkeys([aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals], (_general, (0, 1))),
+# For each op, by position, the results that are right in any sign, phase or order.
+_INVARIANTS: dict[Any, dict[int, Callable[..., Iterator[torch.Tensor]]]] = {
+    **dict.fromkeys([aten.linalg_eigh, aten._linalg_eigh], {1: _hermitian}),
+    **dict.fromkeys([aten.linalg_svd, aten._linalg_svd, aten.svd], {0: _singular, 2: _singular}),
+    **dict.fromkeys([aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals], {0: _eigenvalues, 1: _eigenvectors}),
 }

@@ -139,20 +139,26 @@ class _Checker:
         finder, notes = self.explainer.finder, list(dict.fromkeys(self.explainer.notes))
         nodes = tuple(finder.nodes) if finder else ()
         if random := [node for node in nodes if node.random]:
-            unchecked = dict.fromkeys(output.name for output in self.outputs if output.allowed is None)
+            unchecked = ", ".join(dict.fromkeys(output.name for output in self.outputs if output.allowed is None))
             notes.append(
                 f"The model draws random numbers, first at {random[0].node} ({random[0].source}), and the module's "
-                f"are not eager's. Only shape, dtype and NaN could be compared for {', '.join(unchecked) or 'the draws'}. "
+                f"are not eager's. Only shape, dtype and NaN could be compared for {unchecked or 'the draws'}. "
                 f"The nodes that draw none ({len(nodes) - len(random)}) were each compared on eager's inputs."
+            )
+        if finder and finder.eager_is_off:
+            node = finder.eager_is_off[0]
+            notes.append(
+                f"Eager PyTorch itself is off, first at {node.node} ({node.op}, {node.source}): the back end's result "
+                f"is {node.own_error:.1e} from eager's there, and agrees with float64."
             )
         return Report(
             outputs=tuple(self.outputs),
-            first_divergence=finder and finder.first,
+            first_divergence=finder.first if finder else None,
             nodes=nodes,
             examined_call=self.explainer.examined_call,
             notes=tuple(notes),
             backend=backends.name_of(backend or self.program._runtime.device.device.platform),
             _is_named=not callable(backend),
             _module=self.program._lowered.module if nodes else None,
-            _reproducer=finder and finder.reproducer,
+            _reproducer=finder.reproducer if finder else None,
         )

@@ -8,7 +8,7 @@ import torch
 
 from fxhlo_maps.hlo import TensorType
 
-_CHUNK = 2**20  # elements that are widened at a time
+_CHUNK = 2**16  # elements that are widened at a time: few enough to stay in the processor's cache
 _SAMPLE = 2**12  # elements that the typical magnitude is taken from
 # Attention masks hold huge numbers that stand for minus infinity. They say nothing of the size of the others.
 _MASK = 1e9
@@ -77,16 +77,18 @@ def distance(actual: torch.Tensor, expected: torch.Tensor, finite_only: bool = F
     error, largest, total, worst, not_finite = 0.0, 0.0, 0.0, 0, 0
     for start in range(0, len(expected), _CHUNK):
         ours, theirs = (tensor[start : start + _CHUNK].to(wide_dtype(tensor.dtype)) for tensor in (actual, expected))
-        same = (ours == theirs) | (ours.isnan() & theirs.isnan())
         if inexact:
-            finite = ours.isfinite() & theirs.isfinite()
-            same = same | ~finite if finite_only else same
-            gaps = (ours - theirs).abs().masked_fill(same, 0)
-            errors = ((gaps - floor) / (theirs.abs() + (scale or floor))).masked_fill(gaps <= floor, 0)
-            wild = ~same & ~finite
-            gaps, errors = gaps.masked_fill(wild, math.inf), errors.clamp(max=1e200).masked_fill(wild, math.inf)
-            total, not_finite = total + errors.sum().item(), not_finite + int(wild.sum())
+            gaps = (ours - theirs).abs()
+            errors = (gaps - floor).div_(theirs.abs().add_(scale or floor)).clamp_(0, 1e200)
+            if not gaps.max().isfinite():
+                special = ~(ours.isfinite() & theirs.isfinite())
+                same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+                wild = special & ~same & (not finite_only)
+                gaps, errors = (each.masked_fill(special, 0).masked_fill(wild, math.inf) for each in (gaps, errors))
+                not_finite += int(wild.sum())
+            total += errors.sum().item()
         else:
+            same = ours == theirs
             gaps = errors = (ours.double() - theirs.double()).abs().clamp(min=1).masked_fill(same, 0)
             total += int((~same).sum())
         largest = max(largest, gaps.max().item())

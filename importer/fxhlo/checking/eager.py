@@ -23,7 +23,7 @@ def restoring_attributes(model: Any) -> Iterator[None]:
     owner = getattr(model, "__self__", model)
     attributes = [vars(module) for module in owner.modules()] if isinstance(owner, torch.nn.Module) else []
     inner = [each for named in attributes for each in named.values() if isinstance(each, list | dict)]
-    saved = [(container, container.copy()) for container in (*attributes, *inner)]
+    saved: list[tuple[Any, Any]] = [(container, container.copy()) for container in (*attributes, *inner)]
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(gpus):

@@ -14,6 +14,7 @@ from fxhlo.checking.compare import Difference, compare
 from fxhlo.checking.finder import Finder
 from fxhlo.checking.findings import NodeResult
 from fxhlo.checking.replay import Replay
+from fxhlo.checking.segments import decomposed_in_place
 from fxhlo.decompose import Lowerings
 from fxhlo.options import Options
 from fxhlo.problems import describe
@@ -46,6 +47,9 @@ class Explainer:
         self.captured, _ = merge_tied_weights(captured)
         self.options, self.every_node = options, every_node
         self.lowerings = Lowerings(options, captured.facts)
+        # Eager must not run what is under test. The segments give these ops their decompositions back.
+        for op in decomposed_in_place(self.lowerings):
+            del self.lowerings.user_decompositions[op]
         self.notes: list[str] = []
         self.random: set[Key] = set()  # what the latest call computed from random numbers
         self.finder: Finder | None = None  # the one that found a fault, else the first
@@ -90,8 +94,10 @@ class Explainer:
                 self.finder, self.examined_call = finder, call.number
         if finder.first is None:
             replayed = self._by_key(finder.replay.outputs())
-            for key in call.beyond({key: allowed[key] for key in unclear}):
-                self._allow_drift(call, key, chained.get(key), replayed.get(key), finder.tipped, allowed)
+            tipped = self._by_key([finder.tipped.get(node) for node in finder.replay.output_nodes])
+            for key in unclear:
+                if call.differences[key].error > min(allowed[key], _UNRELATED):
+                    self._allow_drift(call, key, chained.get(key), replayed.get(key), tipped.get(key), allowed)
 
     def _allow_eagers_rounding(self, call: Call, keys: Sequence[Key], allowed: dict[Key, float]) -> None:
         """Eager's own distance from a float64 run tells how much rounding there is."""
@@ -123,7 +129,7 @@ class Explainer:
         elif compare(replayed, expected).error > allowed[key]:
             self.notes.append(
                 f"{name}: the captured graph differs from the model even in eager PyTorch. Look for Python state or "
-                "branches that torch.export fixed, or for a wrong decomposition of an op that writes."
+                "branches that torch.export fixed, or for a wrong decomposition of a norm that updates its statistics."
             )
         else:
             self.notes.append(

@@ -45,16 +45,16 @@ class Finder:
         self.nodes: list[NodeResult] = []
         self.first: NodeResult | None = None
         self.reproducer: Reproducer | None = None
-        # The first op that rightly went another way than eager: at a tie, a near tie or a free choice of sign.
-        self.tipped: NodeResult | None = None
+        # For each value that follows from one, an op that rightly went another way than eager, as at a near tie.
+        self.tipped: dict[Node, NodeResult] = {}
+        self.eager_is_off: list[NodeResult] = []
 
     def run(self) -> list[Any]:
         """Gives the graph's outputs as the back end computes them node by node."""
         for steps in self._batches():
             self._examine(steps)
             self.ours = {node: value for node, value in self.ours.items() if node in self.replay.values}
-        outputs = zip(graphs.leaves(self.replay.graph.output_node().args[0]), self.replay.outputs())
-        return [self.ours.get(node, value) if isinstance(node, Node) else value for node, value in outputs]
+        return [self.ours.get(node, value) for node, value in zip(self.replay.output_nodes, self.replay.outputs())]
 
     def _batches(self) -> Iterator[list[Step]]:
         steps: list[Step] = []
@@ -71,7 +71,7 @@ class Finder:
             yield steps
 
     def _segment(self) -> Segment:
-        return Segment(self.captured, self.replay.sizes, self.weights)
+        return Segment(self.captured, self.replay.sizes, self.weights, self.options)
 
     def _examine(self, steps: Sequence[Step]) -> None:
         segment = self._segment()
@@ -91,7 +91,7 @@ class Finder:
             # Where the back end may rightly give other values or sizes, the chain goes on from eager's.
             if rounding.is_determined(step) and measured_symbols(step) <= self.captured.facts.examples.keys():
                 chained |= segment.add(step, from_ours)
-        program = segment.program([*alone.values(), *chained.values()], self.options)
+        program = segment.program([*alone.values(), *chained.values()])
         results = iter(program(*segment.arguments.values()))
         own, totals = dict(zip(alone, results)), dict(zip(chained, results))
         for step in steps:
@@ -125,8 +125,11 @@ class Finder:
         )
         self.nodes.append(result)
         has_flipped = any(self.errors.get(node) and not is_inexact(x.dtype) for node, x in step.tensors.items())
-        if not self.tipped and (has_flipped or any(each.is_alternative for each in verdicts.values())):
-            self.tipped = result
+        causes = [self.tipped[node] for node in step.inputs if node in self.tipped]
+        if causes or has_flipped or any(each.is_alternative for each in verdicts.values()):
+            self.tipped |= dict.fromkeys(step.results, causes[0] if causes else result)
+        if verdict.eager_is_off:
+            self.eager_is_off.append(result)
         if verdict.is_fault and self.first is None and not self._search_bodies(step):
             self.first, self.reproducer = result, self._reproducer(step, worst, result)
 
@@ -156,7 +159,7 @@ class Finder:
     def _reproducer(self, step: Step, faulty: Node, result: NodeResult) -> Reproducer:
         segment = self._segment()
         copies = segment.add(step, lambda node: segment.input(node, step.inputs[node]))
-        program = segment.program([copies[faulty]], self.options)
+        program = segment.program([copies[faulty]])
         return Reproducer.of(program, list(segment.arguments.values()), step.results[faulty], result)
 
 

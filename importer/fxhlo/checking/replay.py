@@ -67,6 +67,9 @@ class Replay:
             if node.op == "output" or node in self.last_use:
                 for source in node.all_input_nodes:
                     self.last_use.setdefault(source, node)
+        self.output_nodes: list[Any] = [
+            leaf if isinstance(leaf, Node) else None for leaf in leaves(graph.output_node().args[0])
+        ]
         self._bodies: dict[GraphModule, Graph] = {}
 
     def steps(self) -> Iterator[Step]:
@@ -100,7 +103,7 @@ class Replay:
         for step in self.steps():
             if step.draws or not found.isdisjoint(step.inputs):
                 found.update(step.results)
-        return [isinstance(leaf, Node) and leaf in found for leaf in leaves(self.graph.output_node().args[0])]
+        return [node in found for node in self.output_nodes]
 
     def items(self, node: Node, result: Any) -> dict[Node, Any]:
         found = {node: result}

@@ -92,7 +92,7 @@ class Report:
     def _rows(self) -> list[tuple[str, ...]]:
         """The table of outputs, under its headings."""
         several = any(output.call for output in self.outputs)
-        rows = [("", "call" * several, "result", "type", "error", "allowed", "max abs", "")]
+        rows: list[tuple[str, ...]] = [("", "call" * several, "result", "type", "error", "allowed", "max abs", "")]
         for output in self.outputs:
             figures = (output.error, output.allowed, output.difference.largest)
             rows.append(

@@ -15,6 +15,8 @@ from fxhlo_maps.hlo.dtypes import NARROWER
 
 # Two right computations seldom differ in their own rounding errors by more than this factor.
 _LEEWAY = 4
+# Eager is worth a remark where it is this many times the tolerance from a result that float64 vouches for.
+_FAR = 32
 
 
 def _tolerance(dtype: torch.dtype, steps: int) -> float:
@@ -54,6 +56,7 @@ class Verdict(NamedTuple):
     difference: Difference  # from eager's result
     allowed: float | None  # None where only the type could be compared
     is_alternative: bool = False  # not eager's result, but as right
+    eager_is_off: bool = False
 
     @property
     def is_fault(self) -> bool:
@@ -87,7 +90,7 @@ def judge(replay: Replay, step: Step, result: Node, ours: Mapping[Node, torch.Te
         return Verdict(difference, limit)
     if alternatives.is_as_right(step, result, ours, limit):
         return Verdict(Difference(), limit, is_alternative=True)
-    if not is_inexact(dtype):
+    if not is_inexact(dtype) or alternatives.is_a_basis(step, result):
         return Verdict(difference, limit)
 
     def exact(change: Callable[[Any], Any] = lambda value: value) -> torch.Tensor:
@@ -96,8 +99,11 @@ def judge(replay: Replay, step: Step, result: Node, ours: Mapping[Node, torch.Te
 
     allowed = limit
     with contextlib.suppress(RuntimeError):  # the op has no float64 kernel, or refuses shaken inputs
-        eagers = noise(expected, exact())
+        reference = exact()
+        eagers = noise(expected, reference)
         allowed = with_noise(limit, difference, eagers)
+        if reference.shape == expected.shape and distance(ours[result], reference).error <= limit:
+            return Verdict(difference, max(allowed, difference.error), eager_is_off=difference.error > _FAR * limit)
         if difference.error > allowed:
             # Eager may be close by luck where terms cancel. So see what a rounding error in each input would do.
             # Comparing two shakes of one direction leaves out the jump of an op such as floor.

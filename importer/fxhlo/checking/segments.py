@@ -13,12 +13,21 @@ from fxhlo import torch_internals as internals
 from fxhlo.api import import_captured
 from fxhlo.capture import Captured, SizeFacts, Source
 from fxhlo.checking.replay import Sizes, Step
+from fxhlo.decompose import Lowerings
 from fxhlo.marks import MARK_INPUTS, MARK_OUTPUTS
 from fxhlo.options import Options
+from fxhlo.passes.aliasing import changes_view
 from fxhlo.program import Program
 from fxhlo.structure import Structure
 from fxhlo.torch_internals import pytree
+from fxhlo_maps import schemas
 from fxhlo_maps.hlo import TensorType, sizes
+
+_CLONE = torch.ops.aten.clone.default
+
+
+def _dtype_of(tensor: Node | torch.Tensor) -> torch.dtype:
+    return (tensor.meta["val"] if isinstance(tensor, Node) else tensor).dtype
 
 
 def _symbols_of(nodes: Any) -> set[Any]:
@@ -32,6 +41,13 @@ def measured_symbols(step: Step) -> set[Any]:
     return _symbols_of(step.results) - _symbols_of(step.inputs) - literals
 
 
+def decomposed_in_place(lowerings: Lowerings) -> dict[schemas.Op, schemas.Op]:
+    """The ops such as `relu_` that the user decomposes, each with the op that stands for it in a prepared graph."""
+    in_place = [op for op in lowerings.user_decompositions if schemas.writes(op) and not changes_view(op)]
+    forms = {op: schemas.functional_form(op) for op in in_place if schemas.parameters(op)[0].written}
+    return {op: form for op, form in forms.items() if form is not None}
+
+
 class Segment:
     """A graph of copies of the user's nodes.
 
@@ -39,10 +55,11 @@ class Segment:
     from data are fixed at eager's values.
     """
 
-    def __init__(self, captured: Captured, known: Sizes, weights: Mapping[Node, Source]) -> None:
+    def __init__(self, captured: Captured, known: Sizes, weights: Mapping[Node, Source], options: Options) -> None:
         facts, self.model = captured.facts, captured.model
         self.facts = SizeFacts(facts.examples, facts.ranges)
-        self.known, self.weights = known, weights
+        self.known, self.weights, self.options = known, weights, options
+        self.in_place = decomposed_in_place(Lowerings(options, self.facts))
         self.sandbox = internals.ShapeSandbox(facts.examples, facts.ranges)
         self.rewriter = graphs.Rewriter()
         self.sources: list[Source] = []
@@ -99,7 +116,10 @@ class Segment:
                 else ((copies[node.args[0]], node.args[1]), {})
             )
             example = self._example(node.meta["val"], value, kept)
-            copies[node] = self.rewriter.call(node.target, args, kwargs, node, val=example)
+            op, original = node.target, node.meta.get(graphs.ORIGINAL_OP)
+            if self.in_place.get(original) is op and node in step.tensors and example.dtype == _dtype_of(args[0]):
+                op, args = original, (self.rewriter.call(_CLONE, args[:1], {}, node, val=example), *args[1:])
+            copies[node] = self.rewriter.call(op, args, kwargs, node, val=example)
         return {node: copies[node] for node in step.tensors}
 
     def _number(self, size: Any, value: Any) -> Any:
@@ -119,7 +139,7 @@ class Segment:
         with self.sandbox.active():
             return torch.empty([self.sandbox.number(size) for size in shape], dtype=kind.dtype)
 
-    def program(self, outputs: Sequence[Node], options: Options) -> Program:
+    def program(self, outputs: Sequence[Node]) -> Program:
         """Call it with `*arguments.values()`."""
         graph = self.rewriter.graph
         graph.erase_node(self._first)
@@ -127,4 +147,4 @@ class Segment:
         parameters = dict.fromkeys(self.arguments, pytree.tree_structure(0))
         structure = Structure(parameters, len(parameters), pytree.tree_structure([0] * len(outputs)))
         captured = Captured(graph, self.sources, structure, self.facts, model=self.model)
-        return import_captured(captured, replace(options, checks=False))
+        return import_captured(captured, replace(self.options, checks=False))

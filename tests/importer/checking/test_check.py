@@ -99,6 +99,7 @@ def test_the_measure_of_error():
     assert error([1e8, 1.0, 2.0], [1e8, 1.0, 1.0]) == 0.5  # nor does one large value hide the others
     assert error([-3e38, -3e38, 2.0], [-3e38, -3e38, 1.0]) == 0.5  # nor does a mask
     assert error([1e-3, 0.0], [0.0, 0.0]) > 1
+    assert error([0.0] * 10**5 + [math.inf, 3.0], [0.0] * 10**5 + [math.inf, 1.0]) == 1  # beyond the first chunk
     assert error([2**62 + 1, 0], [2**62, 0]) == 0.5
 
 

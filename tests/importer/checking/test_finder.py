@@ -14,9 +14,10 @@ MODELS = {
     "resnet": lambda: (ResNet().eval(), torch.randn(1, 3, 24, 24), "layers.5.gate"),
     "gate": lambda: (torch.nn.Sequential(torch.nn.Linear(5, 5), Gate(4)), torch.randn(2, 4, 5), "1"),
 }
+SLOW = [pytest.mark.slow]
 QUICK = {("transformer", "epsilon", "decompositions"), ("resnet", "slice", "rules")}
 PLANTED = [
-    pytest.param(model, fault, way, marks=[] if model == "gate" or (model, fault, way) in QUICK else [pytest.mark.slow])
+    pytest.param(model, fault, way, marks=[] if model == "gate" or (model, fault, way) in QUICK else SLOW)
     for model in MODELS
     for fault in FAULTS
     for way in ("rules", "decompositions")
@@ -109,6 +110,66 @@ def test_equal_elements_may_come_in_any_order_but_others_may_not():
     assert fxhlo.check(lambda x: x.topk(3), (x,), decompositions={aten.topk: from_the_end}, every_node=True)
     off_by_one = {aten.topk: lambda x, k: (from_the_end(x, k)[0], from_the_end(x, k)[1] + 1)}
     assert fxhlo.check(lambda x: x.topk(3), (x,), decompositions=off_by_one).first_divergence.op == "aten.topk.default"
+
+
+def test_a_note_names_the_tie_that_its_own_output_follows_from():
+    def model(x):
+        return (x * 3).argmax(), (x * 3).flip(0).argmax()
+
+    def one_step_high(x, n):
+        return torch.nextafter(x * n, torch.tensor([0.0, 10, 0]))
+
+    first, second = fxhlo.check(model, (torch.ones(3),), decompositions={aten.mul.Tensor: one_step_high}).notes
+    assert " at argmax (" in first and " at argmax_1 (" in second
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "vectors"),
+    [("eigh", aten.linalg_eigh, 1), ("svd", aten.linalg_svd, 0), pytest.param("eig", aten.linalg_eig, 1, marks=SLOW)],
+)
+def test_a_factorisation_may_choose_its_signs_but_not_its_vectors(name, op, vectors):
+    factorise = getattr(torch.linalg, name)
+
+    def check(change):
+        return fxhlo.check(
+            lambda a: factorise(a), (torch.randn(3, 3),), decompositions={op: lambda a: change(*factorise(a))}
+        )
+
+    negated = check(lambda *results: [-x if x.dim() == 2 else x for x in results])
+    assert negated.ok and f"fell the other way at linalg_{name}" in str(negated)
+    misplaced = check(lambda *results: [x.flip(1) if index == vectors else x for index, x in enumerate(results)])
+    assert misplaced.first_divergence.op == f"{op}.default"
+
+
+def test_where_eager_is_wrong_float64_decides():
+    @torch.library.custom_op("finder::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * (2 if x.dtype == torch.float64 else 0.01)
+
+    double.register_fake(torch.empty_like)
+    op, x = torch.ops.finder.double.default, torch.randn(20)
+    report = fxhlo.check(lambda x: op(x), (x,), decompositions={op: lambda x: x + x})
+    assert report.ok and "Eager PyTorch itself is off, first at double" in str(report)
+    assert not fxhlo.check(lambda x: op(x), (x,), decompositions={op: lambda x: x * 30})
+
+
+@pytest.mark.parametrize("wrong", [lambda x: x.cos_(), lambda x: x.sin_().mul_(2)])
+def test_a_wrong_decomposition_of_an_in_place_op(wrong):
+    def model(x):
+        y = x.sin()
+        y[1:].sin_()
+        return y
+
+    report = fxhlo.check(model, (torch.randn(4),), decompositions={aten.sin_: wrong})
+    assert [(node.op, node.code) for node in report.nodes if node.at_fault] == [("aten.sin_.default", "y[1:].sin_()")]
+
+
+def test_a_wrong_norm_in_training_mode_fails():
+    def wrong(x, weight, bias, mean, variance, training, momentum, eps, cudnn):
+        return aten.batch_norm(x, weight, bias, mean, variance, training, momentum, 0.01, cudnn)
+
+    report = fxhlo.check(torch.nn.BatchNorm1d(3), (torch.randn(4, 3),), decompositions={aten.batch_norm: wrong})
+    assert not report.ok and "a norm that updates its statistics" in str(report)
 
 
 def test_a_fault_in_the_dynamic_lowering_only_is_found_at_the_size_that_shows_it():
