@@ -6,6 +6,7 @@ from torch.fx import Graph
 
 from fxhlo.decompose import Lowerings
 from fxhlo.passes.adapt import adapt
+from fxhlo.passes.determinants import factorises_transpose, with_transposes
 from fxhlo.passes.functionalize import Functionalizer
 from fxhlo.passes.inline import Inliner
 
@@ -23,10 +24,12 @@ class Prepared(NamedTuple):
 
 
 def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
-    """Most graphs need neither pass, and are returned as they are."""
+    """Most graphs need no pass, and are returned as they are."""
     inliner = Inliner(lowerings)
     if any(map(inliner.concerns, graph.nodes)):
         graph = inliner.run(graph)
+    if any(map(factorises_transpose, graph.nodes)):
+        graph = with_transposes(graph)
     if not any(map(Functionalizer.concerns, graph.nodes)):
         return Prepared(graph)
     functionalizer = Functionalizer(graph, lowerings.tracer)

@@ -99,3 +99,7 @@ def test_embeddings():
 
     ids, offsets = torch.tensor([1, 4, 4, 0, 1, 2, 4, 3]), torch.tensor([0, 1, 1, 5, 8])
     assert_gradients_match(model, (*doubles((6, 3), (8,)), ids, offsets))
+
+
+def test_determinants_whichever_way_the_matrix_lies_in_memory():
+    assert_gradients_match(lambda a: [a.det(), a.mT.det(), a.slogdet()[1]], doubles((2, 3, 3)), doubles((3, 4, 4)))
