@@ -99,6 +99,12 @@ def test_in_place_changes_of_shape():
 def test_changing_the_shape_of_an_input_is_refused():
     with pytest.raises(fxhlo.UnsupportedError, match="shape or strides of an input"):
         fxhlo.export(lambda x: x.t_() + 1, *matrices(2))
+    with pytest.raises(fxhlo.UnsupportedError, match="shape or strides of an input"):
+        fxhlo.export(lambda x: x.mul_(2).t_() + 1, *matrices(2))
+
+
+def test_an_input_may_change_its_shape_and_change_it_back():
+    assert_matches_eager(lambda x: x.unsqueeze_(0).cumsum_(1).squeeze_(0).add_(1) * 2, *matrices(4))
 
 
 def test_writes_through_views_of_another_dtype():

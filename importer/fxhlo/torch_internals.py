@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, UnsupportedOperatorException
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
@@ -19,7 +19,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from fxhlo_maps.hlo import sizes
 
-__all__ = ["FakeTensor", "TorchDispatchMode", "pytree"]
+__all__ = ["FakeTensor", "TorchDispatchMode", "UnsupportedOperatorException", "pytree"]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 GUARD_FUNCTIONS = {**SYMPY_INTERP, "math": math, "inf": math.inf}

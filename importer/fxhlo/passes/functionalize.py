@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from fxhlo.graphs import REREAD, Rewriter, attribute, map_leaves, placeholders, result_type, site_of
 from fxhlo.passes.aliasing import Aliases, changes_view, overlaps_itself, producer, written_tensors
-from fxhlo.torch_internals import expression
+from fxhlo.torch_internals import UnsupportedOperatorException, expression
 from fxhlo.tracing import Tracer, argument_types
 from fxhlo_maps import schemas
 from fxhlo_maps.decompositions.aliasing import is_invertible, read_storage, resize_storage, write_through
@@ -66,6 +66,8 @@ class Functionalizer(Rewriter):
         self.copies: dict[Node, Any] = {}
         self.tensors: dict[Node, _Tensor] = {}
         self.addressed: set[Node] = set()
+        # For each input that is followed: its placeholder, and the node that has its present shape and strides.
+        self.given: dict[_Tensor, tuple[Node, Node]] = {}
         # For each root that is followed, the last node at which that matters.
         self.followed_until = {
             self.aliases.root(tensor): node
@@ -93,9 +95,14 @@ class Functionalizer(Rewriter):
             if node in self.followed_until:
                 self.tensors[node] = _Tensor(self.copies[node], owner=node)
                 self.open_roots[self.tensors[node]] = self.followed_until[node]
+                if node.op == "placeholder":
+                    self.given[self.tensors[node]] = node, node
+        for placeholder, changed in self.given.values():
+            if _layout(placeholder) != _layout(changed):
+                raise _refusal(changed, "changes the shape or strides of an input or a weight")
         inputs = dict(enumerate(placeholders(self.source)))
-        written = {index: self.tensors[node] for index, node in inputs.items() if node in self.tensors}
-        written = {index: tensor for index, tensor in written.items() if tensor.writes and tensor.base is None}
+        written = {index: self.tensors[node].root for index, node in inputs.items() if node in self.tensors}
+        written = {index: tensor for index, tensor in written.items() if tensor.writes}
         outputs = self._current(self.source.output_node().args[0])
         self.graph.output((outputs, [tensor.value for tensor in written.values()]) if written else outputs)
         return tuple(written), bool(self.addressed), tuple(i for i, node in inputs.items() if node in self.addressed)
@@ -171,9 +178,7 @@ class Functionalizer(Rewriter):
         """Memory can grow only if no other tensor shares it. If one does, the result is a view of what is there."""
         source, (shape, strides, _) = node.args[0], _layout(node)
         tensor, in_place = self.tensors[source], changes_view(node.target)
-        shared = source.op == "placeholder" or {each for each in self.tensors.values() if each.root is tensor} != {
-            tensor
-        }
+        shared = tensor in self.given or {each for each in self.tensors.values() if each.root is tensor} != {tensor}
         if in_place and shared:
             self._address(node, source, shape, strides, None)
             return
@@ -189,10 +194,9 @@ class Functionalizer(Rewriter):
         self._rebind(node.args[0], node)
 
     def _rebind(self, tensor: Node, changed: Node) -> None:
-        if tensor.op != "placeholder":
-            self.tensors[tensor] = self.tensors[changed]
-        elif changed.target is not aten.detach_.default:
-            raise _refusal(changed, "changes the shape or strides of an input or a weight")
+        if self.tensors[tensor] in self.given:
+            self.given[self.tensors[changed]] = self.given.pop(self.tensors[tensor])[0], changed
+        self.tensors[tensor] = self.tensors[changed]
 
     def _assign(self, node: Node) -> None:
         op = schemas.functional_form(node.target)
@@ -203,7 +207,11 @@ class Functionalizer(Rewriter):
         takes_dtype = any(each.name == "dtype" and each.keyword_only for each in schemas.parameters(op))
         if outs and takes_dtype and kwargs.get("dtype") is None:
             kwargs["dtype"] = destinations[0].meta["val"].dtype
-        result = self.call(op, args, kwargs, node, val=self.tracer.result(op, *argument_types((args, kwargs))))
+        try:
+            example = self.tracer.result(op, *argument_types((args, kwargs)))
+        except UnsupportedOperatorException:  # it has no fake kernel, and export ran the real one
+            example = node.meta["val"]
+        result = self.call(op, args, kwargs, node, val=example)
         several = not isinstance(result.meta["val"], torch.Tensor)
         for index, destination in enumerate(destinations):
             if node.target.overloadpacket not in _FILLS and overlaps_itself(destination.meta["val"]):
