@@ -139,7 +139,7 @@ def all_overloads(*namespaces: str) -> list[Op]:
 @functools.cache
 def functional_form(op: Op) -> Op | None:
     """The overload that returns what an in-place or `out=` overload writes."""
-    if any(each.written and not each.keyword_only for each in parameters(op)[1:]):
+    if _keeps_statistics(op) or any(each.written and not each.keyword_only for each in parameters(op)[1:]):
         return None
     if op is torch.ops.prims.copy_to.default:
         return torch.ops.aten.copy.default

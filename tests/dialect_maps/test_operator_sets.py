@@ -1,14 +1,16 @@
 """Each overload that is tagged core ATen, and each `prims` op, is called by name and compared with eager."""
 
+import functools
+
 import pytest
 import torch
 import torch._prims
-from support import assert_same
 from torch.utils import _pytree as pytree
 
 import fxhlo
 from fxhlo import inventory
 from fxhlo_maps import schemas
+from support import assert_same
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -16,6 +18,13 @@ CORE = [op for op in schemas.all_overloads("aten") if torch.Tag.core in op.tags]
 # Inductor adds ops of its own to the namespace once it is imported.
 PRIMS = [op for op in schemas.all_overloads("prims") if hasattr(torch._prims, op.overloadpacket.__name__)]
 OPS = sorted([*CORE, *PRIMS], key=str)
+# Their fake kernels give a tensor where the schema says a number, so torch.export cannot capture them.
+NOT_CAPTURED = {prims.item.default, prims.maximum_value.default, prims.minimum_value.default}
+# In place of eager, which has no kernel for the first, and for the second gives another dtype than it traces.
+REFERENCES = {
+    prims.xor_sum.default: lambda x, axes: functools.reduce(torch.bitwise_xor, x.unbind(*axes)),
+    prims.signbit.default: lambda x: x.signbit().to(x.dtype),
+}
 SHARDS = 4
 
 _random = torch.Generator().manual_seed(0)
@@ -35,10 +44,10 @@ ARGUMENTS = {
     "_adaptive_avg_pool2d_backward": (POOLED[0], image),
     "_adaptive_avg_pool3d": (volume, [3, 2, 1]),
     "_cdist_forward": (x, y, 3.0, None),
-    "_embedding_bag": (x, ids.flatten(), torch.tensor([0, 4])),
+    "_embedding_bag": (x, ids.flatten(), torch.tensor([0, 4]), False, 2),  # only `max` fills every result
     "_fft_c2r": (z, [1], 2, 4),
     "_fft_r2c": (x, [1], 0, True),
-    "_local_scalar_dense item": (x[0, 0].clone(),),
+    "_local_scalar_dense": (x[0, 0].clone(),),
     "_log_softmax _softmax": (x, 1, False),
     "_native_batch_norm_legit.default": (image, row, row, row.clone(), row.clone(), True, 0.1, 1e-5),
     "_native_batch_norm_legit.no_stats": (image, row, row, True, 0.1, 1e-5),
@@ -95,7 +104,6 @@ ARGUMENTS = {
     "iota": (4, NEW | dict(start=1, step=2, dtype=torch.int64)),
     "masked_scatter": (x, mask, y),
     "max_pool2d_with_indices_backward": (POOLED[0], image, [2, 2], [2, 2], [0, 0], [1, 1], False, POOLED[1]),
-    "maximum_value minimum_value": (torch.int16,),
     "native_dropout": (x, 0.5, False),
     "native_group_norm": (image, row, row, 2, 3, 16, 1, 1e-5),
     "native_group_norm_backward": (image, image, x[:2].clone(), y[:2].clone(), row, 2, 3, 16, 3, [True] * 3),
@@ -109,11 +117,13 @@ ARGUMENTS = {
     "reshape view": (line, [6, 4]),
     "resize": (torch.empty(0), [2, 0]),
     "resize_": (x, [2, 4]),
+    "prims.scalar_tensor": (2, dict(dtype=torch.float64, device=torch.device("cpu"))),
     "scatter.src scatter_add": (x, 1, ids, y),
     "scatter.value": (x, 1, ids, 7),
     "scatter_reduce": (x, 1, ids, y, "amax"),
     "select": (x, 1, -1),
     "select_scatter": (x, row, 1, -1),
+    "prims.signbit": (x - y,),
     "split_dim": (line, 2, 2),
     "split_with_sizes": (x, [1, 2]),
     "squeeze": (kernel, [2]),
@@ -149,7 +159,7 @@ def test_fxhlo_ops_lists_them_all():
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_overload_matches_eager(shard):
-    ops = {str(op): op for op in OPS[shard::SHARDS]}
+    ops = {str(op): op for op in OPS[shard::SHARDS] if op not in NOT_CAPTURED}
     leaves, tree = pytree.tree_flatten({name: call_of(op) for name, op in ops.items()})
     tensors = tuple({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
 
@@ -159,7 +169,9 @@ def test_every_overload_matches_eager(shard):
         return {name: ops[name](*args, **kwargs) for name, (args, kwargs) in calls.items()}
 
     inputs = tuple(tensor.clone() for tensor in tensors)
-    results, expected = fxhlo.export(model, inputs)(*inputs), model(*inputs)
+    results = fxhlo.export(model, inputs)(*inputs)
+    ops |= {name: REFERENCES[op] for name, op in ops.items() if op in REFERENCES}
+    expected = model(*inputs)
     for name in ops:
         pair = results[name], expected[name]
         if name.split(".")[1] in UNFIXED:

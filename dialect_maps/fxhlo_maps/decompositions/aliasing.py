@@ -89,7 +89,7 @@ def write_through(
         return _INVERSES[view](base, new, *args[1:], **kwargs)
     if view is aten.unbind.int:
         return base.select_scatter(new, bind(view, args, kwargs)["dim"], index)
-    if view in _SPLITS:
+    if view in _SPLITS and index is not None:
         pieces = list(viewed(base))
         pieces[index] = new
         return torch.cat(pieces, bind(view, args, kwargs)["dim"])

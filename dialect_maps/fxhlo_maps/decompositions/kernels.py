@@ -63,6 +63,19 @@ def any_true(x: Tensor) -> Tensor:
     return x.any()
 
 
+@decomposition(aten.polygamma_)
+def polygamma_in_place(x: Tensor, order: int) -> Tensor:
+    """Its arguments are not in the order of `polygamma`'s."""
+    return x.copy_(torch.polygamma(order, x))
+
+
+@decomposition(aten.bilinear)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Eager goes through `_trilinear`, whose fake kernel fixes dynamic sizes."""
+    product = torch.einsum("...oj,...j->...o", torch.einsum("...i,oij->...oj", a, weight), b)
+    return product if bias is None else product + bias
+
+
 @decomposition(aten._trilinear)
 def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
     """`axes` lists those that each of the three operands lacks, and then those to sum over."""
@@ -70,7 +83,9 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
     *lacking, summed = ({axis % rank for axis in listed} for listed in axes[:4])
     own = [[axis for axis in range(rank) if axis not in each] for each in lacking]
     kept = [axis for axis in range(rank) if axis not in summed]
-    product = torch.einsum(a, own[0], b, own[1], c, own[2], [axis for axis in kept if any(axis in each for each in own)])
+    product = torch.einsum(
+        a, own[0], b, own[1], c, own[2], [axis for axis in kept if any(axis in each for each in own)]
+    )
     return product[tuple(slice(None) if any(axis in each for each in own) else None for axis in kept)]
 
 
@@ -90,5 +105,7 @@ def weight_norm_backward(grad: Tensor, direction: Tensor, length: Tensor, norms:
 if hasattr(aten, "linalg__powsum"):  # older versions of torch lack it
 
     @decomposition(aten.linalg__powsum)
-    def sum_of_powers(x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    def sum_of_powers(
+        x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    ) -> Tensor:
         return x.to(dtype or x.dtype).abs().pow(order).sum(dim, keepdim)

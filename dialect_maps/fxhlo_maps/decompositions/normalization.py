@@ -10,6 +10,12 @@ from fxhlo_maps.decompositions.table import decomposition
 aten = torch.ops.aten
 
 
+@decomposition(aten.native_batch_norm.out, aten._native_batch_norm_legit.out)
+def batch_norm_into(*args: Any, out: Tensor, save_mean: Tensor, save_invstd: Tensor) -> tuple[Tensor, ...]:
+    """It writes to its running statistics too, so the op that returns what it writes is not functional."""
+    return tuple(map(Tensor.copy_, (out, save_mean, save_invstd), aten.native_batch_norm(*args)))
+
+
 @decomposition(aten.batch_norm)
 def batch_norm(
     x: Tensor,

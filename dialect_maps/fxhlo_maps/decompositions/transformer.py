@@ -59,7 +59,10 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(y: Tensor) -> Tensor:
-        return multi_head_attention(y, y, y, width, heads, *attention, mask, False, True, mask_type)[0]
+        in_weight, in_bias, out_weight, out_bias = attention
+        return multi_head_attention(
+            y, y, y, width, heads, in_weight, in_bias, out_weight, out_bias, mask, False, True, mask_type
+        )[0]
 
     def feed_forward(y: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(y, *dense[:2])), *dense[2:])
@@ -80,7 +83,9 @@ def _widened(*tensors: Any) -> list[Any]:
 def linear_cross_entropy_of_each(*arguments: Any) -> Tensor:
     """In one piece: chunks only save eager memory."""
     x, weight, target, bias, class_weights = _widened(*arguments[:5])
-    losses = F.cross_entropy(F.linear(x, weight, bias), target, class_weights, ignore_index=arguments[5], reduction="none")
+    losses = F.cross_entropy(
+        F.linear(x, weight, bias), target, class_weights, ignore_index=arguments[5], reduction="none"
+    )
     return losses.to(arguments[0].dtype)
 
 

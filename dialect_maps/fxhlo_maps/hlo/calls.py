@@ -55,6 +55,7 @@ def composite(
         given = body(*arguments[: len(arguments) - len(dynamic)])
         results = [given] if isinstance(given, Value) else list(given)
         if has_checks := builder.scope.status is not unchecked:
+            assert builder.scope.status is not None
             results.append(builder.scope.status)
         ir.Operation.create("func.return", operands=[result.handle for result in results], ip=builder.scope.end)
     if outer.status is not None and builder.skipped_checks > skipped:

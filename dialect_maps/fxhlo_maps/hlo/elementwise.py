@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 
@@ -11,6 +12,9 @@ from fxhlo_maps.hlo.builder import emit
 from fxhlo_maps.hlo.channels import pointwise
 from fxhlo_maps.hlo.dtypes import TensorType, is_integer, widened
 from fxhlo_maps.hlo.value import Operand, Value
+
+Unary: TypeAlias = Callable[[Value], Value]
+Binary: TypeAlias = Callable[[Operand, Operand], Value]
 
 
 def same_dtype(*operands: Operand) -> list[Value]:
@@ -23,11 +27,11 @@ def same_dtype(*operands: Operand) -> list[Value]:
     return [hlo.as_value(operand, dtype) for operand in operands]
 
 
-def _unary(name: str) -> Callable[[Value], Value]:
+def _unary(name: str) -> Unary:
     return lambda x: pointwise(name, [x], x.dtype)
 
 
-def _binary(name: str, for_bool: str | None = None) -> Callable[[Operand, Operand], Value]:
+def _binary(name: str, for_bool: str | None = None) -> Binary:
     def apply(a: Operand, b: Operand) -> Value:
         x, y = hlo.broadcast_together(*same_dtype(a, b))
         return pointwise(for_bool if for_bool and x.dtype == torch.bool else name, [x, y], x.dtype)
@@ -35,43 +39,43 @@ def _binary(name: str, for_bool: str | None = None) -> Callable[[Operand, Operan
     return apply
 
 
-negate = _unary("negate")
-sign = _unary("sign")
-floor = _unary("floor")
-ceil = _unary("ceil")
-round_half_even = _unary("round_nearest_even")
-round_half_away = _unary("round_nearest_afz")
-sqrt = _unary("sqrt")
-rsqrt = _unary("rsqrt")
-cbrt = _unary("cbrt")
-exp = _unary("exponential")
-expm1 = _unary("exponential_minus_one")
-log = _unary("log")
-log1p = _unary("log_plus_one")
-logistic = _unary("logistic")
-sin = _unary("sine")
-cos = _unary("cosine")
-tan = _unary("tan")
-tanh = _unary("tanh")
-bitwise_not = _unary("not")
-count_ones = _unary("popcnt")
-count_leading_zeros = _unary("count_leading_zeros")
+negate: Unary = _unary("negate")
+sign: Unary = _unary("sign")
+floor: Unary = _unary("floor")
+ceil: Unary = _unary("ceil")
+round_half_even: Unary = _unary("round_nearest_even")
+round_half_away: Unary = _unary("round_nearest_afz")
+sqrt: Unary = _unary("sqrt")
+rsqrt: Unary = _unary("rsqrt")
+cbrt: Unary = _unary("cbrt")
+exp: Unary = _unary("exponential")
+expm1: Unary = _unary("exponential_minus_one")
+log: Unary = _unary("log")
+log1p: Unary = _unary("log_plus_one")
+logistic: Unary = _unary("logistic")
+sin: Unary = _unary("sine")
+cos: Unary = _unary("cosine")
+tan: Unary = _unary("tan")
+tanh: Unary = _unary("tanh")
+bitwise_not: Unary = _unary("not")
+count_ones: Unary = _unary("popcnt")
+count_leading_zeros: Unary = _unary("count_leading_zeros")
 
-add = _binary("add", for_bool="or")
-subtract = _binary("subtract")
-multiply = _binary("multiply", for_bool="and")
-divide = _binary("divide")
-remainder = _binary("remainder")
-power = _binary("power")
-atan2 = _binary("atan2")
-maximum = _binary("maximum", for_bool="or")
-minimum = _binary("minimum", for_bool="and")
-bitwise_and = _binary("and")
-bitwise_or = _binary("or")
-bitwise_xor = _binary("xor")
-shift_left = _binary("shift_left")
-shift_right_logical = _binary("shift_right_logical")
-shift_right_arithmetic = _binary("shift_right_arithmetic")
+add: Binary = _binary("add", for_bool="or")
+subtract: Binary = _binary("subtract")
+multiply: Binary = _binary("multiply", for_bool="and")
+divide: Binary = _binary("divide")
+remainder: Binary = _binary("remainder")
+power: Binary = _binary("power")
+atan2: Binary = _binary("atan2")
+maximum: Binary = _binary("maximum", for_bool="or")
+minimum: Binary = _binary("minimum", for_bool="and")
+bitwise_and: Binary = _binary("and")
+bitwise_or: Binary = _binary("or")
+bitwise_xor: Binary = _binary("xor")
+shift_left: Binary = _binary("shift_left")
+shift_right_logical: Binary = _binary("shift_right_logical")
+shift_right_arithmetic: Binary = _binary("shift_right_arithmetic")
 
 
 def shift_right(x: Value, by: Operand) -> Value:

@@ -66,8 +66,8 @@ def convolution(
     input_dilations = input_dilations or [1] * len(strides)
     padding = [(sizes.plain(low), sizes.plain(high)) for low, high in padding]
     if not all(map(sizes.is_static, padding)):
-        low, high = zip((0, 0), (0, 0), *padding)
-        x = hlo.pad(x, 0, low, high, [0, 0, *(gap - 1 for gap in input_dilations)])
+        before, after = zip((0, 0), (0, 0), *padding)
+        x = hlo.pad(x, 0, before, after, [0, 0, *(gap - 1 for gap in input_dilations)])
         padding, input_dilations = [(0, 0)] * len(strides), [1] * len(strides)
     spread = [sizes.plain((size - 1) * gap + 1) for size, gap in zip(x.shape[2:], input_dilations)]
     space = list(map(window_count, spread, kernel.shape[2:], strides, padding, dilations))

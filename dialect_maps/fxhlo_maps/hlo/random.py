@@ -66,7 +66,7 @@ def random_words(shape: Sequence[Size]) -> Pair:
 def random_uniform(shape: Sequence[Size], dtype: torch.dtype) -> Value:
     """Multiples of the dtype's spacing below 1, in [0, 1)."""
     first, second = random_words(shape)
-    if dtype == torch.float64:
+    if hlo.stored(dtype) == torch.float64:
         return ((first >> 11).to(dtype) * 2.0**32 + second.to(dtype)) * 2.0**-53
-    digits = round(1 / torch.finfo(dtype).eps).bit_length()
+    digits = round(1 / torch.finfo(hlo.stored(dtype)).eps).bit_length()
     return ((first >> (32 - digits)).to(torch.float32) * 2.0**-digits).to(dtype)

@@ -13,7 +13,8 @@ from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.sizes import Shape, Size
 
-Scalar: TypeAlias = bool | int | float | complex | sympy.Basic
+Real: TypeAlias = bool | int | float | sympy.Basic
+Scalar: TypeAlias = Real | complex
 
 
 def _operator(name: str) -> Callable[[Value, Operand], Value]:

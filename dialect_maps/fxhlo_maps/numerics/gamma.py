@@ -38,9 +38,9 @@ def zeta(s: Value, q: Value) -> Value:
     s, q = hlo.broadcast_together(s, q)
     fraction = q - hlo.floor(q)
     starts = hlo.stack([hlo.select(q < 0, fraction, q), 1 - fraction, 1 - q], 0)
-    # Where the largest term overflows, the expansion would give NaN.
+    # The expansion would give NaN where the largest term overflows, or is the only one that counts.
     overflows = hlo.power(hlo.select(q < 0, hlo.minimum(fraction, 1 - fraction), q), -s) == math.inf
-    sums = hlo.select(overflows, hlo.power(starts, -s), hlo.zeta(s, starts))
+    sums = hlo.select(overflows | ((s > 2000) & (starts == 1)), hlo.power(starts, -s), hlo.zeta(s, starts))
     above, mirrored, beyond = (hlo.select_index(sums, 0, index) for index in range(3))
     total = hlo.select(q < 0, above + hlo.power(-1, s) * (mirrored - beyond), above)
     total = hlo.select((q <= 0) & (q == hlo.floor(q)), math.inf, total)

@@ -6,6 +6,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Scalar, Value, sizes
+from fxhlo_maps.hlo.value import Real
 from fxhlo_maps.registry import elementwise
 
 aten = torch.ops.aten
@@ -34,7 +35,7 @@ def leaky_relu(x: Value, slope: Scalar) -> Value:
 
 
 @elementwise(aten.hardtanh, widen=False)
-def hardtanh(x: Value, low: Scalar, high: Scalar) -> Value:
+def hardtanh(x: Value, low: Real, high: Real) -> Value:
     if not x.dtype.is_signed and sizes.known(low < 0):
         low = 0  # where it would wrap around
     return hlo.clamp(x, hlo.as_value(low, x.dtype), hlo.as_value(high, x.dtype))

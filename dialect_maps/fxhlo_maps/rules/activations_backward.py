@@ -24,7 +24,7 @@ def mish_backward(gradient: Value, x: Value) -> Value:
 
 @elementwise(aten.logit_backward)
 def logit_backward(gradient: Value, x: Value, eps: float | None) -> Value:
-    slope = hlo.select((x == 0) | (x == 1), gradient * math.inf, gradient / (x * (1 - x)))
+    slope = gradient / (x * (1 - x))
     if eps is None or eps < 0:
         return hlo.select((x < 0) | (x > 1), math.nan, slope)
     return hlo.select((x < eps) | (x > 1 - eps), 0, slope)

@@ -6,7 +6,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Size, TensorType, Value, sizes
-from fxhlo_maps.rules.pooling import NO_POSITION, better, outer_product
+from fxhlo_maps.rules.pooling import better, no_position, outer_product
 from fxhlo_maps.rules.spatial import Taps, flat_positions, last_axes, per_axis, spatial_rule
 
 
@@ -64,7 +64,7 @@ def adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
 
 
 def _best(pair: Sequence[Value], axes: Sequence[int]) -> list[Value]:
-    return hlo.reduce(pair, [hlo.lowest(pair[0].dtype), NO_POSITION], axes, better)
+    return hlo.reduce(pair, [hlo.lowest(pair[0].dtype), no_position()], axes, better)
 
 
 @spatial_rule("adaptive_max_pool{}d")

@@ -53,7 +53,7 @@ def while_loop(more: Body, step: Body, start: Sequence[Operand], extra: Sequence
 @rule(higher_order("scan"))
 def scan(
     step: Body, start: Sequence[Value], xs: Sequence[Value], extra: Sequence[Any], *, out: list[Any]
-) -> list[Value]:
+) -> list[Value | None]:
     def advance(index: Value, *state: Value) -> list[Value]:
         carried, stacks = state[: len(start)], state[len(start) :]
         results = step(*carried, *(hlo.select_index(x, 0, index) for x in xs), *extra)
@@ -66,7 +66,7 @@ def scan(
 
 
 @rule(higher_order("map_impl"))
-def map_rows(function: Body, xs: Sequence[Value], extra: Sequence[Any], *, out: list[Any]) -> list[Value]:
+def map_rows(function: Body, xs: Sequence[Value], extra: Sequence[Any], *, out: list[Any]) -> list[Value | None]:
     return scan(function, [], xs, extra, out=out)
 
 

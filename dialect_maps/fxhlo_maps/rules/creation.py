@@ -54,16 +54,16 @@ def iota(length: Scalar, *, start: Scalar, step: Scalar, out: TensorType) -> Val
 
 @rule(aten.linspace)
 def evenly_spaced(start: Operand, end: Operand, steps: Size, *, out: TensorType) -> Value:
-    ends = (hlo.as_value(number, out.dtype) for number in (start, end))
     dtype = torch.float64 if hlo.is_integer(out.dtype) else hlo.widened(out.dtype)
-    return _spaced(*(number.to(dtype) for number in ends), steps).to(out.dtype)
+    first, last = (hlo.as_value(number, out.dtype).to(dtype) for number in (start, end))
+    return _spaced(first, last, steps).to(out.dtype)
 
 
 @rule(aten.logspace)
 def spaced_powers(start: Operand, end: Operand, steps: Size, base: float, *, out: TensorType) -> Value:
     dtype = torch.complex128 if out.dtype.is_complex else torch.float64
-    ends = (hlo.as_value(number, out.dtype).to(dtype) for number in (start, end))
-    return hlo.power(base, _spaced(*ends, steps)).to(out.dtype)
+    first, last = (hlo.as_value(number, out.dtype).to(dtype) for number in (start, end))
+    return hlo.power(base, _spaced(first, last, steps)).to(out.dtype)
 
 
 def _spaced(start: Value, end: Value, steps: Size) -> Value:

@@ -31,7 +31,12 @@ def cdist(x: Value, y: Value, p: float, compute_mode: int | None = None) -> Valu
 
 
 @rule(aten._cdist_backward, widen="gradient x y distances")
-def cdist_backward(gradient: Value, x: Value, y: Value, p: float, distances: Value) -> Value:
+def cdist_backward(gradient: Value, x: Value, y: Value, p: float, distances: Value, *, out: TensorType) -> Value:
+    """For an empty batch, torch gives the shape of `x` and not the broadcast one."""
+    return hlo.full(out.shape, 0, x.dtype) if 0 in gradient.shape else _pulled_back(gradient, x, y, p, distances)
+
+
+def _pulled_back(gradient: Value, x: Value, y: Value, p: float, distances: Value) -> Value:
     differences = _differences(x, y)
     gradient, distances = (hlo.unsqueeze(each, each.rank) for each in (gradient, distances))
     if p == math.inf:
@@ -57,4 +62,4 @@ def pdist(x: Value, p: float, *, out: TensorType) -> Value:
 def pdist_backward(gradient: Value, x: Value, p: float, distances: Value) -> Value:
     numbers = _pair_numbers(x.shape[0])
     numbers = hlo.minimum(numbers, hlo.transpose(numbers, [1, 0]))
-    return cdist_backward(hlo.take(gradient, numbers, 0), x, x, p, hlo.take(distances, numbers, 0))
+    return _pulled_back(hlo.take(gradient, numbers, 0), x, x, p, hlo.take(distances, numbers, 0))

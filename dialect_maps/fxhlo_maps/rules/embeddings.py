@@ -44,7 +44,7 @@ def renormalized(table: Value, ids: Value, limit: float, order: float) -> Value:
 class Bags(NamedTuple):
     """Which of `count` bags each id belongs to, and whether it counts there."""
 
-    count: Size
+    count: Size  # type: ignore[assignment]  # hides tuple.count
     owner: Value
     used: Value
 

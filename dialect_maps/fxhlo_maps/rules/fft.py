@@ -66,7 +66,7 @@ def _transform(family: str, forward: bool) -> Callable[..., Value]:
         out: TensorType,
     ) -> Value:
         if isinstance(lengths, int) or sizes.is_symbolic(lengths):
-            lengths = [lengths]  # type: ignore[list-item]
+            lengths = [lengths]
         if dim is None:
             dim = range(-len(lengths) if lengths is not None else -x.rank, 0)
         axes = [axis % x.rank for axis in ([dim] if isinstance(dim, int) else dim)]

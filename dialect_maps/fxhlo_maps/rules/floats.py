@@ -65,9 +65,15 @@ def _bits(x: Value) -> Value:
     return hlo.bitcast(x, hlo.SIGNED_OF_WIDTH[x.dtype.itemsize])
 
 
-@rule(aten.signbit, prims.signbit)
+@rule(aten.signbit)
 def sign_bit(x: Value) -> Value:
     return (_bits(x) if x.dtype.is_floating_point else x) < 0
+
+
+@rule(prims.signbit)
+def sign_bit_as_traced(x: Value, *, out: TensorType) -> Value:
+    """Its fake kernel gives the dtype of `x`, where eager gives bool."""
+    return sign_bit(x).to(out.dtype)
 
 
 @elementwise(aten.copysign, widen=False)
@@ -120,7 +126,7 @@ def nan_to_number(x: Value, nan: Scalar | None, above: Scalar | None, below: Sca
         return hlo.complex(*(nan_to_number(part(x), nan, above, below) for part in (hlo.real, hlo.imag)))
     if not x.dtype.is_floating_point:
         return x
-    info = torch.finfo(x.dtype)
+    info = torch.finfo(hlo.stored(x.dtype))
     result = hlo.select(x == math.inf, info.max if above is None else above, x)
     result = hlo.select(x == -math.inf, info.min if below is None else below, result)
     return hlo.select(hlo.is_nan(x), 0 if nan is None else nan, result)

@@ -80,7 +80,8 @@ def by_axis(x: Value, indices: list[Value | None]) -> tuple[dict[int, Value], li
 
     That is where the covered axes were if those are adjacent, and else first.
     """
-    given, axes, axis = {}, [], 0
+    axes: list[int] = []
+    given, axis = {}, 0
     for index in indices:
         end = axis + (index.rank if index is not None and is_mask(index) else 1)
         if index is not None:

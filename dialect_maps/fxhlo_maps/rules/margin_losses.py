@@ -1,4 +1,4 @@
-"""The multi-class hinge losses and their gradients. Eager counts only terms above 0, so it also skips NaN."""
+"""The margin losses and their gradients. For a hinge, eager counts only terms above 0, so it also skips NaN."""
 
 import torch
 
@@ -10,6 +10,16 @@ from fxhlo_maps.rules.indexing import checked
 aten = torch.ops.aten
 
 NONE, MEAN, SUM = range(3)
+
+
+@rule(aten.soft_margin_loss, promote="x target")
+def soft_margin(x: Value, target: Value, reduction: int) -> Value:
+    """Eager rounds after each step, and so overflows early in half precision."""
+    terms = hlo.log1p(hlo.widen(hlo.exp(hlo.widen(-x * target)).to(x.dtype))).to(x.dtype)
+    if reduction == NONE:
+        return terms
+    total = hlo.reduce_sum(hlo.widen(terms), range(terms.rank))
+    return (total / terms.numel if reduction == MEAN else total).to(x.dtype)
 
 
 def _rows(x: Value) -> Value:

@@ -15,14 +15,16 @@ from fxhlo_maps.rules.spatial import cropped, flat_positions, last_axes, per_axi
 
 aten = torch.ops.aten
 
-NO_POSITION = torch.iinfo(hlo.INDEX).max
+
+def no_position() -> hlo.Scalar:
+    return hlo.highest(hlo.INDEX)
 
 
 class Window(NamedTuple):
     """The `count` windows along an axis of `size` elements. `ceil_mode` has had its say in the count."""
 
     size: Size
-    count: Size
+    count: Size  # type: ignore[assignment]  # hides tuple.count
     length: int
     stride: int
     padding: int
@@ -82,9 +84,11 @@ def max_pool_with_indices(
     """The maxima get a reduction of their own, so that the dearer one vanishes where nothing reads the positions."""
     maxima = max_pool(rank, x, lengths, strides, padding, dilations, ceil_mode, out=out[0])
     windows = _windows(rank, x.shape, out[0].shape, lengths, strides, padding, dilations)
-    _, positions = _pooled([x, flat_positions(x, rank)], [hlo.lowest(x.dtype), NO_POSITION], better, windows, ceil_mode)
+    _, positions = _pooled(
+        [x, flat_positions(x, rank)], [hlo.lowest(x.dtype), no_position()], better, windows, ceil_mode
+    )
     if any(window.dilation > 1 for window in windows):
-        positions = hlo.select(positions == NO_POSITION, _first_positions(windows), positions)
+        positions = hlo.select(positions == no_position(), _first_positions(windows), positions)
     return [maxima, positions]
 
 

@@ -43,7 +43,7 @@ def power_to_number(x: Value, exponent: Scalar, *, out: TensorType) -> Value:
     }
     if out.dtype == torch.float16:
         del shortcuts[0.5], shortcuts[-0.5]
-    if hlo.is_integer(x.dtype):
+    if hlo.is_integer(x.dtype) and not isinstance(exponent, complex):
         hlo.require(exponent >= 0, "an integer cannot be raised to a negative number")
     if not sizes.is_symbolic(exponent) and exponent in shortcuts:
         return shortcuts[exponent]()

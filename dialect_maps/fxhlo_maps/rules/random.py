@@ -11,6 +11,7 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Operand, Scalar, Shape, Size, TensorType, Value
 from fxhlo_maps.registry import rule
+from fxhlo_maps.schemas import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -40,7 +41,7 @@ def randn(shape: Any, *, out: TensorType) -> Value:
     def draw(dtype: torch.dtype) -> Value:
         wide = hlo.widened(dtype)
         # Moved by half a step, the uniform numbers lie evenly about 0 and never reach -1 or 1.
-        centred = hlo.random_uniform(out.shape, wide) * 2 - 1 + torch.finfo(wide).eps / 2
+        centred = hlo.random_uniform(out.shape, wide) * 2 - 1 + torch.finfo(hlo.stored(wide)).eps / 2
         return (hlo.erf_inv(centred) * (1 if out.dtype.is_complex else math.sqrt(2))).to(dtype)
 
     return _by_parts(out, draw)
@@ -57,9 +58,10 @@ def normal_like(x: Value, mean: Value, deviation: Value, *, out: TensorType) -> 
 
 
 def _integers(shape: Shape, low: Size, high: Size | Value) -> Value:
-    """64 bits for each, so that the remainder's bias is negligible."""
+    """64 bits for each where the target has them, so that the remainder's bias is negligible."""
     first, second = (word.to(torch.uint64) for word in hlo.random_words(shape))
-    return hlo.remainder((first << 32) | second, hlo.as_value(high - low, torch.uint64)).to(torch.int64) + low
+    bits = (first << 32) | second if hlo.stored(torch.uint64) == torch.uint64 else second
+    return hlo.remainder(bits, hlo.as_value(high - low, torch.uint64)).to(torch.int64) + low
 
 
 @rule(aten.randint.default, aten.randint.generator)
@@ -72,15 +74,22 @@ def randint_from(low: Size, high: Size, shape: Any, *, out: TensorType) -> Value
     return _integers(out.shape, low, high).to(out.dtype)
 
 
-@rule(aten.randint_like.default, aten.randint_like.Tensor, aten.random.to)
+def _randint_like(names: str) -> list[Op]:
+    """Older versions of torch lack the overloads that take a generator."""
+    return [getattr(aten.randint_like, name) for name in names.split() if hasattr(aten.randint_like, name)]
+
+
+@rule(*_randint_like("default Tensor generator Tensor_generator"), aten.random.to)
 def randint_like(x: Value, high: Size | Value, *, out: TensorType) -> Value:
     return _integers(out.shape, 0, high).to(out.dtype)
 
 
-@rule(aten.randint_like.low_dtype, getattr(aten.random, "from"), aten.random.default)
+@rule(*_randint_like("low_dtype low_generator_dtype"), getattr(aten.random, "from"), aten.random.default)
 def randint_like_from(x: Value, low: Size = 0, high: Size | None = None, *, out: TensorType) -> Value:
     if high is None:  # every integer that the dtype holds exactly
-        high = 1 + (round(2 / torch.finfo(x.dtype).eps) if x.dtype.is_floating_point else int(hlo.highest(x.dtype)))
+        high = 1 + (
+            round(2 / torch.finfo(hlo.stored(x.dtype)).eps) if x.dtype.is_floating_point else int(hlo.highest(x.dtype))
+        )
     return _integers(out.shape, low, high).to(out.dtype)
 
 

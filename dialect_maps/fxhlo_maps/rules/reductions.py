@@ -6,7 +6,8 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.calling import Axes, Axis, ReducedAxes
-from fxhlo_maps.hlo import Scalar, TensorType, Value, sizes
+from fxhlo_maps.hlo import TensorType, Value, sizes
+from fxhlo_maps.hlo.value import Real
 from fxhlo_maps.registry import rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -96,7 +97,7 @@ def index_of_smallest(x: Value, axis: Axis | None, keepdim: bool, *, out: Tensor
 
 
 @rule(aten.var_mean.correction, widen="x")
-def variance_and_mean(x: Value, dim: ReducedAxes, *, correction: Scalar | None, keepdim: bool) -> list[Value]:
+def variance_and_mean(x: Value, dim: ReducedAxes, *, correction: Real | None, keepdim: bool) -> list[Value]:
     count = sizes.product(x.shape[axis] for axis in dim)
     centre = hlo.reduce_sum(x, dim, keepdim=True) / count
     deviation = x - centre
@@ -107,18 +108,18 @@ def variance_and_mean(x: Value, dim: ReducedAxes, *, correction: Scalar | None, 
 
 
 @rule(aten.var.correction, widen="x")
-def variance(x: Value, dim: ReducedAxes, *, correction: Scalar | None, keepdim: bool) -> Value:
+def variance(x: Value, dim: ReducedAxes, *, correction: Real | None, keepdim: bool) -> Value:
     return variance_and_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
 @rule(aten.std_mean.correction, widen="x")
-def deviation_and_mean(x: Value, dim: ReducedAxes, *, correction: Scalar | None, keepdim: bool) -> list[Value]:
+def deviation_and_mean(x: Value, dim: ReducedAxes, *, correction: Real | None, keepdim: bool) -> list[Value]:
     squared, centre = variance_and_mean(x, dim, correction=correction, keepdim=keepdim)
     return [hlo.sqrt(squared), centre]
 
 
 @rule(aten.std.correction, widen="x")
-def deviation(x: Value, dim: ReducedAxes, *, correction: Scalar | None, keepdim: bool) -> Value:
+def deviation(x: Value, dim: ReducedAxes, *, correction: Real | None, keepdim: bool) -> Value:
     return hlo.sqrt(variance(x, dim, correction=correction, keepdim=keepdim))
 
 
@@ -158,7 +159,7 @@ def hash_tensor(x: Value, axes: ReducedAxes, *, keepdim: bool) -> Value:
 
 
 @rule(prims.var, widen="x")
-def prims_variance(x: Value, axes: Axes, correction: Scalar | None) -> Value:
+def prims_variance(x: Value, axes: Axes, correction: Real | None) -> Value:
     return variance(x, axes, correction=correction, keepdim=False)
 
 

@@ -20,7 +20,7 @@ class Stretch(NamedTuple):
 
     axis: int
     size: Size
-    count: Size
+    count: Size  # type: ignore[assignment]  # hides tuple.count
     factor: float | None
     align_corners: bool
 

@@ -138,7 +138,8 @@ def index_put(x: Value, indices: list[Value | None], new: Value, accumulate: boo
         position = indexing.from_end if unsafe else indexing.wrapped
         return write(x, [position(given[axis], x.shape[axis]) for axis in axes], axes, at, new, reduce)
     if len(given) == 1:
-        return _put_through_mask(x, *given.values(), at, new, accumulate)
+        (mask,) = given.values()
+        return _put_through_mask(x, mask, at, new, accumulate)
     return _put_through_masks(x, given, axes, at, new, at + own_axes - 1, reduce)
 
 

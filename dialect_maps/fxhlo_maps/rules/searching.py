@@ -44,7 +44,8 @@ def searchsorted(
 ) -> Value:
     if sorter is not None:
         ordered = hlo.take_along(ordered, checked(sorter, ordered.shape[-1]), ordered.rank - 1)
-    return search(*_in_common(ordered, x), right or side == "right").to(torch.int32 if out_int32 else torch.int64)
+    ordered, wanted = _in_common(ordered, x)
+    return search(ordered, wanted, right or side == "right").to(torch.int32 if out_int32 else torch.int64)
 
 
 @rule(aten.bucketize)

@@ -15,6 +15,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _FUNCTIONS: dict[tuple[object, ...], Callable[[Value], Value]] = {
     (aten.lgamma, prims.lgamma): gamma.log_gamma,
     (aten.digamma, prims.digamma): gamma.digamma,
+    (aten.erfinv, prims.erf_inv): hlo.erf_inv,
     (aten.special_erfcx, prims.erfcx): normal.scaled_erfc,
     (aten.special_ndtri, prims.ndtri): normal.quantile,
     (aten.special_airy_ai,): bessel.airy_ai,
@@ -47,11 +48,6 @@ def _unary(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 for _ops, _function in _FUNCTIONS.items():
     elementwise(*_ops)(_unary(_function))
-
-
-@elementwise(aten.erfinv, prims.erf_inv)
-def inverse_erf(x: Value) -> Value:
-    return hlo.erf_inv(x)
 
 
 @rule(aten.polygamma, promote="x", widen="x")

@@ -30,7 +30,10 @@ def geqrf(a: Value) -> list[Value]:
 
 @rule(aten.linalg_householder_product)
 def householder_product(packed: Value, taus: Value) -> Value:
-    return householder.q_columns(packed, mx.as_column(taus), packed.shape[-1])
+    """In float64, since its gradient undoes the reflections one by one and so magnifies their rounding."""
+    return householder.q_columns(mx.in_double(packed), mx.as_column(mx.in_double(taus)), packed.shape[-1]).to(
+        packed.dtype
+    )
 
 
 @rule(aten.ormqr)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+
 from support import assert_matches_eager
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ def test_small_kernels():
             aten._is_all_true(x > 0),
             aten._is_any_true(x > 0),
             aten._stack([x, y], 1),
+            (x.abs() + 1).polygamma_(2),
             aten._compute_linear_combination(x, y[:, :3]),
             aten._trilinear(x, y, x[0], [1], [0], [0, 1], [2], 0),
             aten._weight_norm_interface_backward(x, y, x[:, :1].contiguous(), y.norm(dim=1, keepdim=True), 0),

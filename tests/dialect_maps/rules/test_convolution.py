@@ -44,7 +44,7 @@ def test_lines_and_volumes(dtype):
 def test_half_precision_is_summed_in_float32():
     args = tuple(whole(*shape, dtype=torch.bfloat16) for shape in [(1, 9, 6), (2, 9, 3), (2,)])
     program = assert_matches_eager(lambda x, w, bias: F.conv1d(x, w, bias), args)
-    assert "(tensor<1x9x6xbf16>, tensor<2x9x3xbf16>) -> tensor<1x2x4xf32>" in program.text()
+    assert "(tensor<1x6x9xbf16>, tensor<2x9x3xbf16>) -> tensor<1x4x2xf32>" in program.text()
 
 
 def test_empty_batch():

@@ -138,6 +138,7 @@ def test_checks_raise_where_eager_does(function, fill, problem):
         program(torch.full((2, 2), fill))
 
 
+@pytest.mark.slow
 def test_dynamic_batches_and_sizes():
     def functions(a):
         positive = a @ a.mT + torch.eye(a.shape[-1], dtype=a.dtype)
@@ -157,7 +158,15 @@ def test_the_module_does_not_grow_with_the_matrix():
 
 @pytest.mark.parametrize("shape", [(0, 3, 3), (2, 0, 0)])
 def test_empty_matrices(shape):
-    functions = (linalg.cholesky, linalg.inv, linalg.det, linalg.eigvalsh, linalg.eigvals, linalg.pinv, torch.matrix_exp)
+    functions = (
+        linalg.cholesky,
+        linalg.inv,
+        linalg.det,
+        linalg.eigvalsh,
+        linalg.eigvals,
+        linalg.pinv,
+        torch.matrix_exp,
+    )
     assert_matches_eager(lambda a: [function(a) for function in functions], (torch.zeros(shape),))
 
 

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from edges import assert_all_match, awkward, dtypes, named, pairs
 
 import fxhlo
+from edges import assert_all_match, awkward, dtypes, named, pairs
 
 aten = torch.ops.aten
 
@@ -140,7 +140,7 @@ def test_activations(dtype):
 
 @float_dtypes
 def test_backward_ops(dtype):
-    functions = named("sigmoid_backward tanh_backward silu_backward mish_backward gelu_backward logit_backward", aten)
+    functions = named("sigmoid_backward tanh_backward silu_backward mish_backward gelu_backward", aten)
     functions |= named("hardsigmoid_backward hardswish_backward", aten) | {
         "gelu tanh": lambda g, x: aten.gelu_backward(g, x, approximate="tanh"),
         "threshold": lambda g, x: aten.threshold_backward(g, x, 1),
@@ -150,6 +150,7 @@ def test_backward_ops(dtype):
         "leaky_relu": lambda g, x: aten.leaky_relu_backward(g, x, 0.1, False),
         "elu": lambda g, x: [aten.elu_backward(g, 2.0, 0.5, 3.0, is_result, x) for is_result in (False, True)],
         "softplus": lambda g, x: aten.softplus_backward(g, x, 2.0, 3.0),
+        "logit": lambda g, x: aten.logit_backward(g, torch.where(x == 0, 0, x)),  # at -0, eager's two loops disagree
         "logit eps": lambda g, x: aten.logit_backward(g, x, 0.2),
         "log_sigmoid": lambda g, x: aten.log_sigmoid_backward(g, x, aten.log_sigmoid_forward(x)[1]),
         "prelu": lambda g, x: aten._prelu_kernel_backward(g, x, torch.full_like(x, 0.25)),

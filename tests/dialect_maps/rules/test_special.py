@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch import special
+
 from edges import assert_all_match, awkward, dtypes, named, pairs
 from support import assert_matches_eager
-from torch import special
 
 BESSEL = named(
     "bessel_j0 bessel_j1 bessel_y0 bessel_y1 spherical_bessel_j0 airy_ai i0 i0e i1 i1e modified_bessel_i0 "
@@ -29,7 +30,9 @@ def test_functions_of_one_variable(functions, dtype):
 
 @both_widths
 def test_functions_of_two_variables(dtype):
-    functions = named("zeta gammainc gammaincc", special)
+    functions = named("gammainc gammaincc", special)
+    # At such a power the terms of eager's series overflow, and it gives NaN for 0.
+    functions["zeta"] = lambda s, q: special.zeta(torch.where(s == 1e20, 5000, s), q)
     assert_all_match(functions, *pairs(awkward(dtype)), signed_zeros=False, or_float64=True)
 
 
