@@ -1,6 +1,7 @@
 """Try PyTorch's operator samples on fxhlo. The exit status is 1 if the failures are not exactly the known ones."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import logging
@@ -11,7 +12,10 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import jax
 import torch
+
+from fxhlo import pjrt
 
 from . import coverage
 from .modes import MODES
@@ -20,6 +24,12 @@ from .trial import try_entry
 from .workers import run_all
 
 ROOT = Path(__file__).parents[2]
+SAVE_EVERY = 100  # so that `--failed` can take up a sweep that was cut off
+QUICK_COMPILER = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 
 def parse_arguments():
@@ -31,6 +41,7 @@ def parse_arguments():
     add("--results", type=Path, default=ROOT / "build/conformance.json", help="the file that outcomes are merged into")
     add("--failed", action="store_true", help="only the entries that failed, or are missing, in the results file")
     add("--jobs", type=int, default=1, help="how many processes to use")
+    add("--thorough", action="store_true", help="give each sample a module of its own, and compile it as for a user")
     add("--write-docs", action="store_true", help="afterwards, write docs/coverage.md from the results file")
     add("-v", "--verbose", action="store_true", help="show every failing sample, with its traceback")
     arguments = parser.parse_args()
@@ -43,20 +54,34 @@ def parse_arguments():
     return arguments
 
 
+def compile_quickly():
+    """Generating machine code is most of a sweep's time. XLA's passes over the module stay as they are."""
+    for name, value in QUICK_COMPILER.items():
+        with contextlib.suppress(RuntimeError):  # options come and go between versions
+            jax.jit(lambda: 0, compiler_options={name: value})()
+            pjrt.EXACT[name] = value
+
+
 def sweep(tasks, arguments):
     """Run the tasks, print each failure and surprise, and return how many surprises there were."""
     known = known_failures()
-    trial = functools.partial(try_entry, samples=arguments.samples, verbose=arguments.verbose)
-    results, surprises = {}, 0
+    trial = functools.partial(
+        try_entry, samples=arguments.samples, verbose=arguments.verbose, together=not arguments.thorough
+    )
+    prepare = (lambda: None) if arguments.thorough else compile_quickly
+    results, unsaved, surprises = {}, {}, 0
     try:
-        for task, outcome in run_all(trial, tasks, arguments.jobs, cpu_seconds=60 + 5 * arguments.samples):
-            results[task] = outcome
+        for task, outcome in run_all(prepare, trial, tasks, arguments.jobs, cpu_seconds=60 + 5 * arguments.samples):
+            results[task] = unsaved[task] = outcome
+            if len(unsaved) == SAVE_EVERY:
+                merge_results(arguments.results, unsaved)
+                unsaved.clear()
             if is_surprise(outcome, task in known):
                 surprises += 1
                 detail = outcome.detail if outcome.failed else "take it out of known_failures.toml"
                 print(*task, f"{outcome.status}:", detail, flush=True)
     finally:
-        merge_results(arguments.results, results)
+        merge_results(arguments.results, unsaved)
     for mode in arguments.mode:
         outcomes = [outcome for (its_mode, _), outcome in results.items() if its_mode == mode]
         counts = Counter(outcome.status for outcome in outcomes)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from importlib.metadata import version
 
 from .modes import MODES
-from .outcomes import Status, known_failures, passing_share
+from .outcomes import RESIZED, Status, known_failures, passing_share
 
 _PAGE = """\
 # Operator coverage
@@ -22,7 +22,11 @@ all three do. These figures are for torch {torch} and jax {jax}.
 
 *Refused* is an `UnsupportedError` at import or an `InputError` at the call, *error* is any other exception, and *wrong*
 is a result that differs from eager's. `fxhlo ops` lists every op that has a lowering, and `fxhlo ops MODEL` tries those
-of one model. Each overload that is tagged core ATen, and each `prims` op, also has a test that calls it by name.
+of one model. Each overload that is tagged core ATen, and each `prims` op that `torch.export` can capture, also
+has a test that calls it by name.
+
+In the dynamic mode, {resized} of the entries that pass also ran at a second size. For the others, export fixed every
+axis or the op takes no other size that was tried.
 
 ## Known failures
 
@@ -49,6 +53,7 @@ none of the three is left. In float32, these entries have no sample left:
 ## Where results may differ from eager's
 
 - XLA on the CPU flushes subnormal numbers to zero.
+- `matrix_exp` in float16 and bfloat16 is finite where eager on the CPU gives NaN. It is compared with float64.
 - Random ops follow eager's distributions, but not its stream of numbers.
 - Where eager raises because of the data, as for an index out of range or a singular matrix, a module raises only if it
   was imported with `checks=True`.
@@ -58,6 +63,10 @@ none of the three is left. In float32, these entries have no sample left:
 `make test` runs the float32 mode, and `make test-all` runs every mode. A failure that is not in
 `tests/conformance/known_failures.toml` fails the test, and so does a listed one that starts to pass. A wrong value
 cannot be listed.
+
+To save time, the command first tries an entry's samples in one module, and turns off the optimisation of machine code.
+With `--thorough`, as in `make test`, each sample has its own module and is compiled as a user's program is. `--failed`
+runs only what failed, or has no result yet, in `build/conformance.json`.
 
 ```sh
 .venv/bin/python -m tests.conformance --mode all --jobs 2 --write-docs  # every mode, then this page
@@ -76,6 +85,7 @@ def page(results):
         torch=version("torch").partition("+")[0],
         jax=version("jax"),
         shares="\n".join(_share_row(mode, results) for mode in MODES),
+        resized=sum(results["dynamic", name].detail == RESIZED for name in MODES["dynamic"].names()),
         failures=known_failures_section(),
         left_out="\n".join(_left_out_rows(results)),
     )
@@ -95,7 +105,9 @@ def _share_row(name, results):
     counts = Counter(outcome.status for outcome in outcomes)
     failures = [counts[status] for status in (Status.REFUSED, Status.ERROR, Status.WRONG)]
     share, required = f"{passing_share(outcomes):.1f}%", f"{mode.required}%" if mode.required else ""
-    return _row(name, mode.summary, counts[Status.PASS] + sum(failures), counts[Status.PASS], share, required, *failures)
+    return _row(
+        name, mode.summary, counts[Status.PASS] + sum(failures), counts[Status.PASS], share, required, *failures
+    )
 
 
 def known_failures_section():

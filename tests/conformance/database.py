@@ -83,6 +83,15 @@ class Case:
         return f"({', '.join(arguments)[:200]})"
 
 
+def joined(calls):
+    """One call that makes all of these, each with tensors of its own."""
+
+    def each(*groups):
+        return [call(*tensors) for call, tensors in zip(calls, groups)]
+
+    return Case(each, tuple(call.fresh_tensors() for call in calls), {})
+
+
 class _Text(str):
     __repr__ = str.__str__
 

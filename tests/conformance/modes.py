@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from .compare import value_difference
 from .database import FOREACH, OPERATORS, Case
 from .outcomes import Status, Verdict
 from .unique_forms import UNIQUE_FORMS
@@ -37,8 +38,12 @@ def in_place(entry, case):
 
 
 def with_out(entry, case):
-    out = pytree.tree_map(lambda result: torch.ones_like(result), case(*case.fresh_tensors()))
-    return replace(case, kwargs=case.kwargs | {"out": tuple(out) if isinstance(out, tuple) else out})
+    result = case(*case.fresh_tensors())
+    out = pytree.tree_map(torch.ones_like, result)
+    writing = replace(case, kwargs=case.kwargs | {"out": tuple(out) if isinstance(out, tuple) else out})
+    if value_difference(writing(*writing.fresh_tensors()), result):
+        raise Verdict(Status.LEFT_OUT, "eager does not write its result")  # as `ihfftn` over one axis
+    return writing
 
 
 def gradient(entry, case):
@@ -104,7 +109,9 @@ MODES = {
     "float16": _of_dtype(torch.float16, 95),
     "float64": _of_dtype(torch.float64, 95),
     "complex64": _of_dtype(torch.complex64, 95),
-    "dynamic": Mode("every axis dynamic that export allows, also run at a second size", required=90, export=export_dynamic),
+    "dynamic": Mode(
+        "every axis dynamic that export allows, also run at a second size", required=90, export=export_dynamic
+    ),
     "decomposed": Mode("the graph in core ATen, after `run_decompositions()`", export=export_decomposed),
     "inplace": Mode("the in-place form", applies=_has_in_place, form=in_place),
     "out": Mode("the `out=` form", applies=lambda entry: entry.supports_out, form=with_out),

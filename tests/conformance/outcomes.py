@@ -20,6 +20,7 @@ class Status(StrEnum):
 
 
 FAILURES = (Status.WRONG, Status.ERROR, Status.REFUSED)
+RESIZED = "ran at a second size"  # the detail of a pass
 
 
 @dataclass(frozen=True)

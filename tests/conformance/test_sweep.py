@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import fxhlo
 from conformance import coverage
 from conformance.modes import MODES
 from conformance.outcomes import Outcome, Status, is_surprise, known_failures
 from conformance.trial import try_entry
-
-import fxhlo
+from fxhlo_maps import hlo
 
 ROOT = Path(__file__).parents[2]
 KNOWN = known_failures()
@@ -50,9 +51,15 @@ def test_known_failures_name_entries_and_are_in_the_manual():
 
 
 def test_only_a_listed_refusal_is_excused():
-    excused = {(status, known) for status in Status for known in (False, True) if not is_surprise(Outcome(status), known)}
+    excused = {
+        (status, known) for status in Status for known in (False, True) if not is_surprise(Outcome(status), known)
+    }
     assert {status for status, known in excused if known} == {Status.REFUSED, Status.ERROR}
     assert {status for status, known in excused if not known} == {Status.PASS, Status.NOT_CAPTURED, Status.LEFT_OUT}
+
+
+def transposed(x):
+    return hlo.transpose(x, reversed(range(x.rank)))
 
 
 def refuse(x):
@@ -61,10 +68,11 @@ def refuse(x):
 
 @pytest.mark.parametrize(
     ("lowering", "status"),
-    [(lambda x: x * -1.0001, Status.WRONG), (lambda x: x * -1, Status.PASS), (refuse, Status.REFUSED)],
+    [(lambda x: transposed(x) * 1.0001, Status.WRONG), (transposed, Status.PASS), (refuse, Status.REFUSED)],
 )
-def test_the_sweep_notices_a_faulty_rule(lowering, status, monkeypatch):
+@pytest.mark.parametrize("together", [False, True])
+def test_the_sweep_notices_a_faulty_rule(lowering, status, together, monkeypatch):
     import_program = fxhlo.import_program
-    rules = {torch.ops.aten.neg: lowering}
+    rules = {torch.ops.aten.t: lowering}
     monkeypatch.setattr(fxhlo, "import_program", lambda exported: import_program(exported, rules=rules))
-    assert try_entry("float32", "neg").status == status
+    assert try_entry("float32", "t", together=together).status == status

@@ -14,7 +14,7 @@ import fxhlo
 
 from . import compare, database
 from .modes import MODES, export_dynamic
-from .outcomes import Outcome, Status, Verdict, describe
+from .outcomes import RESIZED, Outcome, Status, Verdict, describe
 from .resize import other_sizes
 from .unique_forms import UNIQUE_FORMS
 
@@ -22,6 +22,8 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 # Their few samples that draw no random numbers are empty, and would pass without showing anything.
 RANDOM = {"bernoulli", "rand_like", "randint", "randint_like", "randn_like"}
 RESIZING = {"resize_", "resize_as_"}
+# In half precision, eager on the CPU gives NaN for any such matrix. The same call in float64 stands in for it.
+BROKEN_IN_HALF = {"matrix_exp"}
 
 
 class Run(NamedTuple):
@@ -29,21 +31,25 @@ class Run(NamedTuple):
     inputs: tuple  # as the call left them
 
 
-def try_entry(mode_name, name, samples=3, verbose=False):
-    """The worst outcome among this many samples, spread evenly from the first to the last."""
+def try_entry(mode_name, name, samples=3, verbose=False, together=False):
+    """The worst outcome among this many samples, spread evenly from the first to the last.
+
+    `together` saves time by trying them in one module first, and one by one only if that does not pass.
+    """
     start = time.process_time()
     mode = MODES[mode_name]
     entry = mode.database[name]
     cases = database.cases(entry, mode.dtype)
     chosen = sorted({min(i * len(cases) // max(samples - 1, 1), len(cases) - 1) for i in range(samples)} - {-1})
+    if together and len(chosen) > 1 and _pass_together(mode, entry, [cases[index] for index in chosen]):
+        return Outcome(Status.PASS, seconds=round(time.process_time() - start, 2))
     outcomes = []
     for index in chosen + [i for i in range(len(cases)) if i not in chosen]:
         # The other samples only stand in when none of the chosen ones could be tried.
         if index not in chosen and any(outcome.failed or outcome.status == Status.PASS for outcome in outcomes):
             break
         try:
-            _try_sample(mode, entry, cases[index])
-            outcomes.append(Outcome(Status.PASS))
+            outcomes.append(_try_sample(mode, entry, cases[index]))
         except Verdict as verdict:
             outcome = verdict.outcome
             if outcome.failed:
@@ -53,11 +59,27 @@ def try_entry(mode_name, name, samples=3, verbose=False):
                 if verdict.__cause__:
                     traceback.print_exception(verdict.__cause__, limit=-6)
             outcomes.append(outcome)
-    worst = min(outcomes, key=lambda o: list(Status).index(o.status), default=Outcome(Status.LEFT_OUT, "no samples"))
+    outcomes.sort(key=lambda outcome: (list(Status).index(outcome.status), outcome.detail != RESIZED))
+    worst = outcomes[0] if outcomes else Outcome(Status.LEFT_OUT, "no samples")
     return replace(worst, seconds=round(time.process_time() - start, 2))
 
 
-def _try_sample(mode, entry, case):
+def _pass_together(mode, entry, cases):
+    if mode.export is export_dynamic:  # each sample needs a second size of its own
+        return False
+    with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
+        calls, expected = zip(*(_with_eager_run(mode, entry, case) for case in cases))
+        joined = database.joined(calls)
+        results, inputs = _run(fxhlo.import_program(mode.export(joined)), joined)
+        for call, result, written, eager in zip(
+            calls, results, joined.with_tensors(inputs).args, expected, strict=True
+        ):
+            _check(entry, call, Run(result, written), eager)
+        return True
+    return False
+
+
+def _with_eager_run(mode, entry, case):
     torch.manual_seed(0)
     if entry.name in UNINITIALISED:
         raise Verdict(Status.LEFT_OUT, "uninitialised")
@@ -66,7 +88,11 @@ def _try_sample(mode, entry, case):
     with _on_error(Status.LEFT_OUT):
         _leave_out_sparse(case.tensors)
         case = mode.form(entry, case)
-        eager = _run_eager(entry, case)
+        return case, _run_eager(entry, case)
+
+
+def _try_sample(mode, entry, case):
+    case, eager = _with_eager_run(mode, entry, case)
     with _on_error(Status.NOT_CAPTURED), contextlib.redirect_stderr(io.StringIO()):  # it prints partial graphs
         exported = mode.export(case)
     try:
@@ -83,6 +109,8 @@ def _try_sample(mode, entry, case):
         case, eager = second
         with _on_error(Status.ERROR, context=f"at the second size {case}: "):
             _check(entry, case, _run(program, case), eager)
+        return Outcome(Status.PASS, RESIZED)
+    return Outcome(Status.PASS)
 
 
 @contextlib.contextmanager
@@ -105,6 +133,8 @@ def _run(function, case):
 def _run_eager(entry, case):
     generator_state = torch.get_rng_state()
     run = _run(case, case)
+    if entry.name in BROKEN_IN_HALF and case.tensors[0].itemsize == 2:
+        run = run._replace(result=_run_in_float64(case).result.to(run.result.dtype))
     if not torch.equal(generator_state, torch.get_rng_state()):
         raise Verdict(Status.LEFT_OUT, "random")
     if entry.name in RESIZING and compare.leaves(run.result)[0].numel() > case.tensors[0].numel():
