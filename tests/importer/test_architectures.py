@@ -162,6 +162,7 @@ def test_pretrained_generation(flags, monkeypatch, capsys):
 def test_pretrained(name, kind, make_inputs):
     if "detr" in name:
         pytest.importorskip("timm")
-    model = getattr(transformers, kind).from_pretrained(name).eval()
-    model.config.use_cache = False
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.use_cache = False
+    model = getattr(transformers, kind).from_pretrained(name, config=config).eval()
     assert_matches_at_every_size(model, make_inputs, [(2, 6), (3, 11)])
