@@ -97,7 +97,7 @@ def _diagonalised(a: torch.Tensor, vectors: torch.Tensor) -> Iterator[torch.Tens
 
 # For each op, by position, the results that are right in any sign, phase or order.
 _INVARIANTS: dict[Any, dict[int, Callable[..., Iterator[torch.Tensor]]]] = {
-    **dict.fromkeys([aten.linalg_eigh, aten._linalg_eigh], {1: _hermitian}),
-    **dict.fromkeys([aten.linalg_svd, aten._linalg_svd, aten.svd], {0: _singular, 2: _singular}),
-    **dict.fromkeys([aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals], {0: _eigenvalues, 1: _eigenvectors}),
+    **{op: {1: _hermitian} for op in (aten.linalg_eigh, aten._linalg_eigh)},
+    **{op: {0: _singular, 2: _singular} for op in (aten.linalg_svd, aten._linalg_svd, aten.svd)},
+    **{op: {0: _eigenvalues, 1: _eigenvectors} for op in (aten.linalg_eig, aten.linalg_eigvals, aten._linalg_eigvals)},
 }
