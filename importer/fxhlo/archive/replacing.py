@@ -24,20 +24,22 @@ def drafting(folder: Path) -> Iterator[Path]:
     """Gives an empty draft beside the folder. If the block succeeds, the draft becomes the folder."""
     try:
         target = folder.resolve()
-        _recover(target)
-        _own_files(target)
         target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned_drafts(target)
         draft = _beside(target, f"draft-{uuid.uuid4().hex[:12]}")
-        draft.mkdir()
-        try:
-            with _claimed(draft, wait=True):  # another save may have taken it for abandoned, and be removing it
-                yield draft
-                for path in [*draft.rglob("*"), draft]:
-                    _flush(path)
+        with contextlib.ExitStack() as until_done:
+            # Saves write their drafts side by side, but take turns at looking at the folder and at replacing it.
+            with _claimed(target.parent, wait=True):
+                _recover(target)
+                _own_files(target)
+                _remove_abandoned_drafts(target)
+                draft.mkdir()
+                until_done.callback(shutil.rmtree, draft, ignore_errors=True)  # by then it may hold the old folder
+                until_done.enter_context(_claimed(draft))
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                _flush(path)
+            with _claimed(target.parent, wait=True):
                 _put_in_place(draft, target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)  # by now it may hold the old folder
     except (ArchiveError, OSError, SafetensorError) as error:
         raise ArchiveError(f"cannot save to {folder}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -89,11 +91,11 @@ def _own_files(target: Path) -> Collection[str]:
 
 
 @contextlib.contextmanager
-def _claimed(draft: Path, *, wait: bool = False) -> Iterator[bool]:
-    """Whether no other save holds this draft. A claim ends with its process, however that ends."""
+def _claimed(folder: Path, *, wait: bool = False) -> Iterator[bool]:
+    """Whether no other save holds this folder. A claim ends with its process, however that ends."""
     import fcntl  # only saving needs a POSIX system
 
-    descriptor = os.open(draft, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
