@@ -1,3 +1,5 @@
+import re
+
 import jax
 import pytest
 import torch
@@ -6,6 +8,27 @@ import torch
 torch.set_num_threads(1)
 # For the tests of sharding. Every other program runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Before 2.13, torch itself traces these wrongly or not at all, and fxhlo refuses them.
+NEED_TORCH_2_13 = {
+    "it gives unique, bincount and prims.signbit the wrong dtype": (
+        "test_unique_in_every_form|test_repeats_and_counts|test_every_overload_matches_eager.2"
+    ),
+    "it gives an LSTM's state an extra axis": "test_recurrent.py.*LSTM",
+    "it ties pooling to the parity of the example's size": (
+        r"dynamic-poolings|every_image_size\[(maxima|averages)|test_architectures.py::test_transformers\[resnet"
+    ),
+    "it fixes a dynamic size": "test_cross_entropy_at_every_size|test_quantiles",
+    "it cannot trace the gamma distribution": "test_random.py::test_(\\w+_distributions|counts|draws_are_independent)",
+}
+
+
+def pytest_collection_modifyitems(items):
+    if torch.__version__ < "2.13":
+        for reason, pattern in NEED_TORCH_2_13.items():
+            for item in items:
+                if re.search(pattern, item.nodeid):
+                    item.add_marker(pytest.mark.skip(reason=f"torch {torch.__version__}: {reason}"))
 
 
 def pytest_addoption(parser):

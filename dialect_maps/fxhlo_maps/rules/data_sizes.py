@@ -69,8 +69,10 @@ def bincount(x: Value, weights: Value | None, least: Size, *, out: TensorType) -
     bins = x.to(hlo.INDEX)
     hlo.check(lambda: bins >= 0, "bincount takes no negative numbers")
     length = counted(hlo.maximum(hlo.reduce_max(bins, [0]) + 1, sizes.maximum(least, 0)), out.shape[0])
-    amounts = 1 if weights is None else weights
-    return hlo.scatter(hlo.full([length], 0, out.dtype), [bins], [0], amounts, combine=hlo.add)
+    amounts = hlo.as_value(1, hlo.INDEX)
+    if weights is not None and 0 not in x.shape:
+        amounts = weights if weights.dtype == torch.float32 else weights.to(torch.float64)
+    return hlo.scatter(hlo.full([length], 0, amounts.dtype), [bins], [0], amounts, combine=hlo.add)
 
 
 def _distinct(x: Value, axis: int, order: Value | None, out: Sequence[TensorType]) -> list[Value]:

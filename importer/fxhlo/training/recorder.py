@@ -107,7 +107,7 @@ class JointRecorder(Recorder):
 
     def keep_whole(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         """Run a composite op's parts, for autograd to see, but let the graph take its result from the op itself."""
-        last = next(reversed(self.graph.nodes))
+        last = next(iter(reversed(self.graph.nodes)))
         references = map_leaves(self.reference, map_leaves(self._without_data, (args, kwargs)))
         result = op.decompose(*args, **kwargs)
         draws = any(_draws(node.target) for node in _nodes_after(last))
