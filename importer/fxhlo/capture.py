@@ -70,7 +70,7 @@ def from_exported(program: ExportedProgram) -> Captured:
         elif spec.kind in _ROLES:
             tensor = state_dict[spec.target] if spec.target in state_dict else program.constants[spec.target]
             sources.append(Source(spec.target, _ROLES[spec.kind], tensor, spec.target in state_dict))
-        else:
+        elif spec.kind != InputKind.TOKEN:
             raise UnsupportedError(f"the input {spec.arg.name} is a {spec.kind.name.lower()}, which is not a tensor")
 
     captured = Captured(program.graph, sources, structure, size_facts(sources, program))
@@ -81,16 +81,37 @@ def from_exported(program: ExportedProgram) -> Captured:
 
 def _move_updates_last(captured: Captured, program: ExportedProgram) -> None:
     """A program that torch has functionalised returns its writes first."""
-    specs = program.graph_signature.output_specs
+    inputs, specs = program.graph_signature.input_specs, program.graph_signature.output_specs
     for spec in specs:
-        if spec.kind != OutputKind.USER_OUTPUT and spec.kind.name not in _MUTATIONS:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN) and spec.kind.name not in _MUTATIONS:
             raise UnsupportedError(f"the program has a {spec.kind.name.lower()} output; see fxhlo.export_gradients")
-    targets = [spec.target or spec.arg.name for spec in program.graph_signature.input_specs]
-    captured.updated = [targets.index(spec.target) for spec in specs if spec.kind != OutputKind.USER_OUTPUT]
+    targets = [spec.target or spec.arg.name for spec in inputs if spec.kind != InputKind.TOKEN]
+    captured.updated = [targets.index(spec.target) for spec in specs if spec.kind.name in _MUTATIONS]
     graph = Graph(program.graph_module)
-    outputs = zip(specs, graph.graph_copy(program.graph, {}))
+    outputs = [pair for pair in zip(specs, graph.graph_copy(program.graph, {})) if pair[0].kind != OutputKind.TOKEN]
     graph.output([node for _, node in sorted(outputs, key=lambda pair: pair[0].kind != OutputKind.USER_OUTPUT)])
+    _remove_tokens(graph, [node for spec, node in zip(inputs, placeholders(graph)) if spec.kind == InputKind.TOKEN])
     captured.graph = graph
+
+
+def _remove_tokens(graph: Graph, tokens: Sequence[Node]) -> None:
+    """`run_decompositions` threads a token through ops such as the checks of `linalg`. The graph's order is enough."""
+    for node in [node for node in graph.nodes if getattr(node.target, "__name__", "") == "with_effects"]:
+        (token, op, *args), (_, *results) = node.args, node.meta["val"]
+        with graph.inserting_before(node):
+            call = graph.call_function(op, tuple(args), node.kwargs)
+        call.meta = {**node.meta, "val": results[0] if len(results) == 1 else results}
+        for item in list(node.users):
+            if item.args[1] and len(results) > 1:
+                item.args = (call, item.args[1] - 1)
+            else:
+                item.replace_all_uses_with(call if item.args[1] else token)
+                graph.erase_node(item)
+        graph.erase_node(node)
+    for token in tokens:
+        if token.users:
+            raise UnsupportedError("a branch or loop has an effect token: import the program before it is decomposed")
+        graph.erase_node(token)
 
 
 def from_graph(module: GraphModule, example_args: Sequence[Any]) -> Captured:

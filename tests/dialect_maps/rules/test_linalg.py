@@ -190,3 +190,15 @@ def test_distances():
 
     x = 1000 + torch.randn(5, 3)  # far from the origin, where a formula with squares would cancel
     assert_matches_eager(distances, (x, x[None, :2] + torch.tensor([0, 0, 1])))
+
+
+def test_a_decomposed_program_keeps_its_checks_and_its_writes():
+    class Model(torch.nn.Module):
+        def forward(self, a):
+            return linalg.inv(a.mul_(2)), linalg.cholesky(a)
+
+    program = fxhlo.import_program(torch.export.export(Model(), (torch.eye(2),)).run_decompositions(), checks=True)
+    a = torch.eye(2) * 2
+    torch.testing.assert_close((*program(a), a), (torch.eye(2) / 4, torch.eye(2) * 2, torch.eye(2) * 4))
+    with pytest.raises(fxhlo.InputError, match="singular"):
+        program(torch.zeros(2, 2))
