@@ -85,7 +85,7 @@ def _largest(bags: Bags, rows: Value, ids: Value) -> tuple[Value, Value]:
     return hlo.take_along(hlo.pad_axis(rows, 0, 0, 0, 1), winner, 0), hlo.take(hlo.pad_axis(ids, 0, 0, 0, 1), winner, 0)
 
 
-@rule(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+@rule(aten.embedding_bag.default, aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag(
     table: Value,
     ids: Value,
@@ -102,7 +102,7 @@ def embedding_bag(
     """The results after the first serve the gradient, and their shapes depend on the kernel that eager picks."""
     if ids.rank != 1:
         raise UnsupportedError("the ids of embedding bags must be flat, as nn.functional.embedding_bag makes them")
-    if padding_id is not None and padding_id < 0:
+    if padding_id is not None and hlo.sizes.known(padding_id < 0):
         padding_id = None
     ids = checked(ids, table.shape[0])
     owner = _owners(offsets, ids.shape[0])
@@ -117,6 +117,14 @@ def embedding_bag(
         result = bags.reduce(rows if weights is None else rows * along(weights.to(rows.dtype), rows, 0))
         result = bags.averaged(result) if mode == MEAN else result
     return [result.to(table.dtype), *map(_fitted, (bags.owner, bags.members(), winners), out[1:])]
+
+
+@rule(aten.embedding_bag.padding_idx)
+def embedding_bag_with_padding(table: Value, *rest: Any, out: list[TensorType]) -> list[Value]:
+    """Here a negative padding id counts from the end. To the kernels it means that there is none."""
+    ids, offsets, by_frequency, mode, sparse, weights, includes_end, padding_id = rest
+    padding_id = None if padding_id is None else hlo.sizes.from_end(padding_id, table.shape[0])
+    return embedding_bag(table, ids, offsets, by_frequency, mode, sparse, weights, includes_end, padding_id, out=out)
 
 
 def _fitted(x: Value, kind: TensorType) -> Value:

@@ -6,9 +6,11 @@ from support import assert_matches_eager
 
 
 def bags(table, ids, offsets):
-    every = [{}, {"padding_idx": 1}, {"include_last_offset": True}]
+    every = [{}, {"padding_idx": 1}, {"padding_idx": -1}, {"include_last_offset": True}]
     weighted = F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=ids / 2)
-    return weighted, [F.embedding_bag(ids, table, offsets, mode=m, **each) for m in ("sum", "mean", "max") for each in every]
+    return weighted, [
+        F.embedding_bag(ids, table, offsets, mode=m, **each) for m in ("sum", "mean", "max") for each in every
+    ]
 
 
 def test_empty_bags_padding_nan_and_ids_past_the_last_offset():
