@@ -21,6 +21,8 @@ from fxhlo_maps.errors import Error
 
 # XLA would otherwise skip the rounding in float32 -> bfloat16 -> float32, which eager performs.
 EXACT = {"xla_allow_excess_precision": False}
+# XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
+_LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def find_device(choice: Any) -> Any:
@@ -53,9 +55,10 @@ class Device:
         self.device = find_device(choice)
         self.cache = None if cache is None else CompilationCache(cache)
         self.is_host = self.device.platform == "cpu"
+        self._settings = EXACT | _LEAN if self.is_host else EXACT
 
     def compile(self, module: bytes) -> Any:
-        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=EXACT)
+        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=self._settings)
         if self.cache is None:
             return self._compile(module, options)
         client, path = self.device.client, self.cache.path([module, self._toolchain().encode()])
@@ -69,7 +72,8 @@ class Device:
         """All but the module that decides the machine code. On the CPU, the topology names the processor's features."""
         topology = xla_client.get_topology_for_devices([self.device]).fingerprint()
         versions = jaxlib.__version__, self.device.client.platform_version
-        return repr((versions, topology, self.device.device_kind, self.device.id, EXACT, os.environ.get("XLA_FLAGS")))
+        settings = self._settings, os.environ.get("XLA_FLAGS")
+        return repr((versions, topology, self.device.device_kind, self.device.id, settings))
 
     def _compile(self, module: bytes, options: Any) -> Any:
         try:
