@@ -48,6 +48,13 @@ def eigh(result, *args, **kwargs):
     return values, (vectors * values.unsqueeze(-2)) @ vectors.mH, _gram(vectors)
 
 
+@unique_form("linalg.eig", changes_gradient=True)
+def eig(result, a, *, out=None):
+    values, vectors = result
+    residual = a.to(vectors.dtype) @ vectors - vectors * values.unsqueeze(-2)
+    return values, residual / torch.linalg.matrix_norm(a, keepdim=True), vectors.norm(dim=-2)
+
+
 # Sorting and selecting: which of several equal values an index names is free, unless the sort is stable.
 
 
