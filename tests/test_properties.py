@@ -14,10 +14,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, assume, event, given, settings
 from hypothesis import strategies as st
-from support import assert_same, cloned
 from torch.export import Dim
 
 import fxhlo
+from support import assert_same, cloned
 
 DTYPES = (torch.float32, torch.int64, torch.float16, torch.int32, torch.bool, torch.float64)
 LARGEST = 1000  # whole numbers up to this are exact in every dtype
@@ -107,7 +107,9 @@ WRITES = {
     "assign_row": lambda x, y, axis, n: assign(x, at(x, axis, n), y.sum()),
     "assign_slice": lambda x, y, axis, n: assign(x, at(x, axis, slice(n, None, 2)), n),
     "assign_mask": lambda x, y, axis, n: assign(x, x > n, n),
-    "assign_index": lambda x, y, axis, n: assign(x, at(x, axis, positions(n)), x[at(x, axis, positions(0))].cumsum(axis)),
+    "assign_index": lambda x, y, axis, n: assign(
+        x, at(x, axis, positions(n)), x[at(x, axis, positions(0))].cumsum(axis)
+    ),
     "scatter_add_": lambda x, y, axis, n: x.scatter_add_(axis, (x > n).long(), x.clone()),
     "unsqueeze_": lambda x, y, axis, n: x.unsqueeze_(n),
     "transpose_": lambda x, y, axis, n: x.transpose_(axis, n),
@@ -173,7 +175,9 @@ def valid(steps, calls):
 
 def steps_of(table):
     recent = st.sampled_from([0, 0, 0, 1, 1, 2, 3, 4, 5, 6])
-    return st.builds(Step, st.sampled_from(list(table)), recent, st.integers(0, 9), st.integers(0, 3), st.integers(-2, 3))
+    return st.builds(
+        Step, st.sampled_from(list(table)), recent, st.integers(0, 9), st.integers(0, 3), st.integers(-2, 3)
+    )
 
 
 # In each round a write is likely to go through the views that were just taken.
@@ -187,7 +191,7 @@ dtype_pairs = st.tuples(st.sampled_from(DTYPES), st.sampled_from(DTYPES))
 def exported(module, call, shapes=None):
     try:
         return torch.export.export(copy.deepcopy(module), cloned(call), dynamic_shapes=shapes)
-    except Exception:  # noqa: BLE001
+    except Exception:
         event("torch.export cannot capture it")
         assume(False)
 

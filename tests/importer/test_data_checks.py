@@ -5,8 +5,8 @@ import torch
 from torch._higher_order_ops import scan, while_loop
 
 import fxhlo
-from fxhlo import backends
 from faults import source_of
+from fxhlo import backends
 from support import assert_matches_eager
 
 CHECKS = {"checks": True}

@@ -37,7 +37,7 @@ def _flip_by_gather(x: Tensor) -> Tensor:
 
 
 def _tril_by_stored_mask(x: Tensor) -> Tensor:
-    return torch.where(torch.tensor(np.tri(*x.shape[-2:], dtype=bool), device=x.device), x, 0)
+    return torch.where(torch.tensor(np.tri(*x.shape[-2:], dtype=np.bool_), device=x.device), x, 0)
 
 
 def _embedding_by_elements(ids: Tensor, table: Tensor) -> Tensor:
@@ -81,12 +81,13 @@ CASES = {
 
 
 def _times(case: Case, inputs: tuple[Tensor, ...]) -> dict[str, float]:
-    functions = {"fxhlo": fxhlo.export(case.function, inputs), "naive": fxhlo.export(case.naive, inputs)}
-    for function in functions.values():
-        verify(function(*inputs), case.function(*inputs))
     calls = {
-        name: functools.partial(function, *inputs) for name, function in {**functions, "eager": case.function}.items()
+        "fxhlo": functools.partial(fxhlo.export(case.function, inputs), *inputs),
+        "naive": functools.partial(fxhlo.export(case.naive, inputs), *inputs),
+        "eager": functools.partial(case.function, *inputs),
     }
+    for name in ("fxhlo", "naive"):
+        verify(calls[name](), calls["eager"]())
     return interleaved({name: functools.partial(per_call, work, 0.01) for name, work in calls.items()}, 7)
 
 

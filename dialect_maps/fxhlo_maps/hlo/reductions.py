@@ -75,7 +75,9 @@ def reduce_window(
     return _reduce_window(values, identities, combine, window, strides, padding, dilations)
 
 
-def _reduce_window(values: Sequence[Value], identities: Sequence[Operand], combine: Combine, *lists: Any) -> list[Value]:
+def _reduce_window(
+    values: Sequence[Value], identities: Sequence[Operand], combine: Combine, *lists: Any
+) -> list[Value]:
     window, strides, padding, dilations = lists
     rank, starts = values[0].rank, _identities(values, identities)
     padding = [(sizes.plain(low), sizes.plain(high)) for low, high in padding]

@@ -16,7 +16,9 @@ _TERMS = {torch.float32: 8, torch.float64: 14}
 
 def horner(x: Value, coefficients: Sequence[Operand]) -> Value:
     """The polynomial with these coefficients, lowest power first."""
-    return functools.reduce(lambda total, each: total * x + each, coefficients[-2::-1], hlo.as_value(coefficients[-1], x.dtype))
+    return functools.reduce(
+        lambda total, each: total * x + each, coefficients[-2::-1], hlo.as_value(coefficients[-1], x.dtype)
+    )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ oscillate follow Hankel's asymptotic series.
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, special
 
 from fxhlo_maps import hlo

@@ -81,7 +81,9 @@ def stored_batch_norm(
     return [scaled_and_shifted(x, weight, bias, *statistics), *returned]
 
 
-def scaled_and_shifted(x: Value, weight: Value | None, bias: Value | None, mean: Value, inverse_deviation: Value) -> Value:
+def scaled_and_shifted(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value, inverse_deviation: Value
+) -> Value:
     """Batch norm, folded to one scale and one shift for each channel."""
     scale = inverse_deviation if weight is None else inverse_deviation * weight.to(x.dtype)
     centre = mean.to(x.dtype) * scale

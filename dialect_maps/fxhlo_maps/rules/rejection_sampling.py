@@ -77,7 +77,7 @@ def binomial(count: Value, chance: Value) -> Value:
 
 @rule(aten.poisson)
 def poisson(x: Value) -> Value:
-    """Counts arrivals, many at a time: the wait for several is a gamma variable. Of the last lot, a share is in time."""
+    """Counts arrivals, many at a time: the wait for several is a gamma variable. Of the last lot, some are in time."""
     hlo.check(lambda: x >= 0, "a Poisson rate must not be negative")
 
     def wait(_: Value, arrived: Value, time: Value, late: Value, share: Value) -> list[Value]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from edges import assert_all_match
 from support import assert_matches_eager
 

@@ -24,7 +24,9 @@ def test_cross_entropy_at_every_size_and_with_every_target_ignored():
 
 
 def margins(x, targets, weight):
-    single = [F.multi_margin_loss(x, targets[:, 0].abs(), p, 0.7, weight, reduction=r) for p, r in zip((1, 2, 2), REDUCTIONS)]
+    single = [
+        F.multi_margin_loss(x, targets[:, 0].abs(), p, 0.7, weight, reduction=r) for p, r in zip((1, 2, 2), REDUCTIONS)
+    ]
     return single + [F.multilabel_margin_loss(x, targets, reduction=reduction) for reduction in REDUCTIONS]
 
 

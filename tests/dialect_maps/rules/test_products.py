@@ -1,4 +1,5 @@
 import torch
+
 from support import assert_matches_eager
 
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 import torch
-from edges import assert_all_match, awkward, pairs
-from support import assert_matches_eager
 
 import fxhlo
+from edges import assert_all_match, awkward, pairs
+from support import assert_matches_eager
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 

@@ -28,7 +28,11 @@ def antialiased(x):
 
 
 def other_ranks(x):
-    return F.interpolate(x[0], 5, mode="linear"), F.interpolate(x[None], (2, 9, 4), mode="trilinear"), resized(x, "area")
+    return (
+        F.interpolate(x[0], 5, mode="linear"),
+        F.interpolate(x[None], (2, 9, 4), mode="trilinear"),
+        resized(x, "area"),
+    )
 
 
 @pytest.mark.parametrize("model", [nearest, smooth, antialiased, other_ranks])
@@ -45,7 +49,9 @@ def test_nearest_rounds_its_coordinates_in_float32():
     """At these sizes, exact arithmetic picks other pixels."""
 
     def model(x):
-        return [F.interpolate(x, count, mode=mode) for count in (22, 46, 82, 94) for mode in ("nearest", "nearest-exact")]
+        return [
+            F.interpolate(x, count, mode=mode) for count in (22, 46, 82, 94) for mode in ("nearest", "nearest-exact")
+        ]
 
     calls = [(torch.arange(float(size)).view(1, 1, -1),) for size in (14, 2, 26)]
     assert_matches_eager(model, *calls, dynamic_shapes=({2: "length"},))

@@ -1,6 +1,7 @@
 import math
 
 import torch
+
 from edges import assert_all_match
 
 REDUCTIONS = [(reduce, initial) for reduce in ("sum", "mean", "prod", "max", "min") for initial in (None, 2)]
