@@ -1,5 +1,6 @@
 """Lowers the ops and the regions that the user wants to see by name: as composites, or as custom calls."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ _PLACEMENT = ("layout", "device", "pin_memory", "memory_format")
 
 def gives_tensors(expected: Any) -> bool:
     return any(isinstance(leaf, TensorType) for leaf in leaves(expected))
+
+
+def valid_name(name: str) -> str:
+    """StableHLO takes only ASCII names that start with a letter, which `__main__.Net` and `_C.norm` do not."""
+    namespace, _, rest = re.sub(r"[^\w.]", "_", name, flags=re.ASCII).partition(".")
+    return f"{namespace.lstrip('_0123456789').rstrip('_') or 'main'}.{rest}"
 
 
 def around(
@@ -42,7 +49,7 @@ def around_op(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], lower: Cal
         return lower(list(inner.values())[: len(args)], {name: inner[name] for name in kwargs})
 
     names = [name for name, argument in arguments.items() for _ in _values(argument)]
-    return around(schemas.op_name(op), body, arguments, _attributes(op, arguments), names)
+    return around(valid_name(schemas.op_name(op)), body, arguments, _attributes(op, arguments), names)
 
 
 class CustomCall(Rule):

@@ -67,6 +67,7 @@ class _Refiner:
     def _refine_main(self, module: Any) -> None:
         for composite in operations_in(module.operation, "stablehlo.composite"):
             self._hide(composite)
+        retype(_functions(module)["main"])  # a composite that gives back its operand is static already
         run_passes(module, _PASSES)
         for barrier in operations_in(module.operation, "stablehlo.optimization_barrier"):
             if _STANDS_FOR in barrier.attributes:

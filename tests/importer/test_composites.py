@@ -290,3 +290,26 @@ def test_a_custom_call_has_its_attributes_and_says_what_running_it_needs():
     assert program.bytecode()
     with pytest.raises(fxhlo.Error, match="custom call that this device does not implement.*composite_tests.blend"):
         program(*args)
+
+
+@pytest.mark.parametrize(("package", "name"), [("__main__", "main.Norm_"), ("2d-net", "d_net.Norm_")])
+def test_a_class_gets_a_name_that_stablehlo_takes(package, name):
+    cls = type("Normé", (Norm,), {"__module__": package})
+    assert composites(fxhlo.export(cls(2), (torch.ones(2),), composites=[cls])) == [(name, 2)]
+
+
+def test_a_composite_that_gives_back_its_operand_takes_dynamic_shapes():
+    def nested(x):
+        return fxhlo.hlo.composite("a.outer", lambda x: fxhlo.hlo.composite("a.inner", lambda x: x, [x]), [x])[0]
+
+    program = fxhlo.export(lambda x: x.sin(), (torch.ones(2),), dynamic_shapes=[{0: "n"}], rules={aten.sin: nested})
+    assert program(torch.ones(3)).tolist() == [1, 1, 1]
+
+
+def test_a_node_that_a_pass_adds_is_no_second_call_of_a_module():
+    class TwoOutputs(Block):
+        def forward(self, x):
+            return self.linear(x), x.sin()
+
+    program = fxhlo.export(TwoOutputs(), (torch.ones(8),), composites=[nn.Linear], target="tiled")
+    assert [each for each in composites(program) if each[0] == "torch.Linear"] == [("torch.Linear", 3)]

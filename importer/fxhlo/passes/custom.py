@@ -13,6 +13,7 @@ from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType
 
 _PLACE = ("nn_module_stack", "stack_trace")
+BORROWED_PLACE = "fxhlo_borrowed_place"
 
 
 def run_pass(function: Callable[[Graph], Graph | None], graph: Graph, tracer: Tracer) -> Graph:
@@ -70,7 +71,7 @@ def _place_near_neighbour(node: Node) -> None:
     if not any(key in node.meta for key in _PLACE):
         neighbours = (each for each in (*node.users, *node.all_input_nodes) if each.op == "call_function")
         meta: dict[str, Any] = next((each.meta for each in neighbours if any(key in each.meta for key in _PLACE)), {})
-        node.meta |= {key: meta[key] for key in _PLACE if key in meta}
+        node.meta |= {key: meta[key] for key in _PLACE if key in meta} | {BORROWED_PLACE: True}
 
 
 def _work_out_result(node: Node, tracer: Tracer, name: str) -> None:

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from fxhlo import composites
 from fxhlo.graphs import ORIGINAL_OP, REREAD, attribute, leaves, site_of
 from fxhlo.marks import MARK_INPUTS, MARK_OUTPUTS
+from fxhlo.passes.custom import BORROWED_PLACE
 from fxhlo_maps.errors import UnsupportedError
 
 
@@ -68,15 +69,15 @@ class Outliner:
     def _modules(self, graph: Graph, enclosing: Collection[str]) -> None:
         placed = [node for node in graph.nodes if _has_place(node)]
         for call, run in itertools.groupby(placed, lambda node: self._outermost_call(node, enclosing)):
-            if call is not None:
-                nodes = list(run)
+            nodes = list(run)
+            # What a pass added far from its neighbour is no second call of that neighbour's module.
+            if call is not None and not all(BORROWED_PLACE in node.meta for node in nodes):
                 members = [nodes[0]]
                 while members[-1] is not nodes[-1]:
                     members.append(members[-1].next)
                 key, path, cls = call
-                heading = Heading(
-                    f"{cls.__module__.partition('.')[0]}.{cls.__name__}", _settings(self.modules.get(path))
-                )
+                name = composites.valid_name(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
+                heading = Heading(name, _settings(self.modules.get(path)))
                 self._modules(self._outline(members, heading, nodes[-1]).args[0], [*enclosing, key])
         for node in graph.find_nodes(op="call_function", target=region):
             if _MARKED in node.meta:
