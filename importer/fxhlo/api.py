@@ -14,6 +14,7 @@ from fxhlo.exporting import capture_model
 from fxhlo.lower import lower
 from fxhlo.options import Options
 from fxhlo.program import Program
+from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
 from fxhlo_maps import schemas
 
@@ -46,7 +47,7 @@ def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **optio
     if not isinstance(graph_module, GraphModule):
         raise TypeError(f"expected a GraphModule, not a {type(graph_module).__name__}; see fxhlo.export")
     settings = Options(**options)
-    example_args = (example_args,) if isinstance(example_args, torch.Tensor) else tuple(example_args)
+    example_args = as_call(example_args, None)[0]
     inputs, (examples, tree) = graphs.placeholders(graph_module.graph), pytree.tree_flatten(example_args)
     traced = [node.meta.get("val", node.meta.get("example_value")) for node in inputs]
     fits = len(traced) == len(examples) and all(map(_fits, traced, examples))

@@ -13,15 +13,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-from fxhlo.torch_internals import ShapeSandbox
+from fxhlo.torch_internals import ONE_TRACE_AT_A_TIME, ShapeSandbox
 from fxhlo_maps.schemas import Op
 
 __all__ = ["unset_fake_temporarily"]
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 _AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
-# Torch keeps its tracing flags and its kernels for the whole process.
-_ONE_AT_A_TIME = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -34,7 +32,7 @@ def tracing(sandbox: ShapeSandbox) -> Iterator[None]:
     # The counters start high only to keep clear of a program's own symbols, which these are about to be.
     sandbox.env.unbacked_symint_counter = sandbox.env.unbacked_symfloat_counter = 0
     with (
-        _ONE_AT_A_TIME,
+        ONE_TRACE_AT_A_TIME,
         torch.inference_mode(False),
         sandbox.active(whole_composites=False),
         torch.enable_grad(),

@@ -88,6 +88,8 @@ def _check_kind(slot: Slot, argument: Any) -> None:
     if slot.number is not None:
         if type(argument) is not int:
             raise InputError(f"{slot.name}: expected an int, but got {_shown(argument)}")
+        if not -(2**63) <= argument < 2**63:
+            raise InputError(f"{slot.name}: {argument} does not fit in 64 bits")
         return
     expected = f"{slot.name}: expected {TensorType(slot.sizes, slot.model_dtype)}"
     if not isinstance(argument, torch.Tensor):

@@ -3,8 +3,8 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
 
 import torch
 
@@ -31,6 +31,12 @@ class Options:
     target: Target | str | None = None
     device: Any = None
     cache: str | os.PathLike[str] | None = None
+
+    def __new__(cls, **given: Any) -> Self:
+        known = [each.name for each in fields(cls)]
+        if unknown := given.keys() - set(known):
+            raise TypeError(f"there is no option {min(unknown)}; the options are {', '.join(sorted(known))}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.target, Target | None) or (isinstance(self.target, str) and self.target in TARGETS)):

@@ -110,6 +110,8 @@ class Program:
 
     def reset(self, *, seed: int | None = None) -> None:
         """Put the state back as it was at import. A `seed` also starts another stream of random numbers."""
+        if not isinstance(seed, int | None):
+            raise TypeError(f"seed: expected an int, but got {seed!r}")
         with self._runtime.lock:
             if seed is not None:
                 self._runtime.store.reseed(seed)

@@ -119,6 +119,10 @@ class Runtime:
         return inputs, values, key
 
     def _solve(self, given: Sequence[Any]) -> tuple[guards.Sizes, Hashable]:
+        for slot, x in zip(self._inputs, given):
+            if isinstance(x, torch.Tensor) and (x.is_meta or x.layout != torch.strided):
+                kind = "on the meta device" if x.is_meta else f"with the layout {x.layout}"
+                raise InputError(f"{slot.name}: expected a dense tensor with values, but got one {kind}")
         values = guards.solve_sizes(self.signature, list(zip(self._inputs, given)))
         return values, self._key(values)
 
@@ -199,7 +203,12 @@ class Runtime:
 
 def _kinds(given: Sequence[Any]) -> Hashable:
     """All that the signature has to know about these arguments."""
-    return tuple([(x.shape, x.dtype) if isinstance(x, torch.Tensor) else x if type(x) is int else None for x in given])
+    return tuple(
+        [
+            (x.shape, x.dtype, x.layout, x.is_meta) if isinstance(x, torch.Tensor) else x if type(x) is int else None
+            for x in given
+        ]
+    )
 
 
 def _is_plain(lowered: Lowered) -> bool:

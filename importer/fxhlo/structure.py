@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fxhlo.torch_internals import pytree
 from fxhlo_maps.errors import InputError
 
@@ -54,6 +56,17 @@ class Structure:
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if self.outputs.is_leaf() else self.outputs.unflatten(outputs)
+
+
+def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of an example call. A lone tensor serves as `args`."""
+    args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
+    if not isinstance(args, Sequence) or isinstance(args, str):
+        hint = "; arguments by name go in kwargs" if isinstance(args, Mapping) else ""
+        raise TypeError(f"args is a tuple of the model's arguments, such as (x,), not a {type(args).__name__}{hint}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a dict of the model's arguments by name, not a {type(kwargs).__name__}")
+    return tuple(args), dict(kwargs or {})
 
 
 def leaf_names(name: str, tree: pytree.TreeSpec) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,8 @@ __all__ = ["FakeTensor", "TorchDispatchMode", "UnsupportedOperatorException", "p
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 GUARD_FUNCTIONS = {**SYMPY_INTERP, "math": math, "inf": math.inf}
 Range = tuple[int | None, int | None]
+# Torch keeps its tracing flags and its kernels for the whole process.
+ONE_TRACE_AT_A_TIME = threading.RLock()
 
 
 def expression(number: Any) -> Any:
@@ -80,6 +83,32 @@ def filter_traced_frames(keep: Callable[[Any], Any]) -> None:
     """Choose the frames that the trace in progress records for each node. No other trace is affected."""
     if mode := get_proxy_mode():
         mode.tracer._filter_traceback_frames = keep
+
+
+@contextlib.contextmanager
+def shapes_from(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Have `kernel(original, *args)` give the fake results of these composite ops, where a trace keeps them whole."""
+    key, thread = torch._C.DispatchKey.CompositeImplicitAutograd, threading.get_ident()
+
+    def replaced(op: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(*args: Any) -> Any:
+            is_unrecorded = threading.get_ident() == thread and get_proxy_mode() is None
+            return kernels[op](original, *args) if is_unrecorded else original(*args)
+
+        return kernel
+
+    def install(table: Mapping[Any, Callable[..., Any]]) -> None:
+        for op, kernel in table.items():
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+
+    with ONE_TRACE_AT_A_TIME:
+        originals = {op: op.py_kernels[key] for op in kernels if key in op.py_kernels}
+        try:
+            install({op: replaced(op, original) for op, original in originals.items()})
+            yield
+        finally:
+            install(originals)
 
 
 def untraced(function: Any) -> Any:

@@ -52,6 +52,8 @@ def test_structure_survives_and_names_bind_in_any_order(nested):
         (dict(scale=torch.randn(4)), r"scale: expected float32\[3\], but got float32\[4\]"),
         (dict(scale=np.zeros(3, "f4")), "scale: .* a torch tensor, but got a ndarray"),
         (dict(scale=[1.0]), "scale: .* but got a list"),
+        (dict(scale=torch.empty(3, device="meta")), "scale: .* but got one on the meta device"),
+        (dict(scale=torch.ones(3).to_sparse()), "scale: expected a dense tensor"),
         (dict(power=3), "power: expected 2, which is fixed"),
         (dict(mask=torch.ones(3)), "mask: expected None"),
         (dict(extra=1), "unknown argument extra"),
@@ -163,3 +165,16 @@ def test_same_program_same_bytes():
 
 def test_rounding_through_half_precision_is_kept():
     assert_matches_eager(lambda x: x.bfloat16().float() * 3, (torch.randn(64),), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("entry", [fxhlo.export, fxhlo.check])
+def test_a_wrong_way_to_import(entry):
+    model, x = nn.ReLU(), torch.ones(2)
+    for args, options, message in (
+        ((model, {"input": x}), {}, "arguments by name go in kwargs"),
+        ((model, (x,), x), {}, "kwargs is a dict"),
+        ((nn.ReLU, (x,)), {}, "not the class ReLU"),
+        ((model, (x,)), {"weight": "constants"}, "no option weight; the options are .*weights"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            entry(*args, **options)

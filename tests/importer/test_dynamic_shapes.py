@@ -158,3 +158,37 @@ def test_the_cache_of_executables_is_bounded_and_shared_by_threads(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(program, inputs)), [x.flip(0) * len(x) for x in inputs])
     assert len(program._runtime.executables) == 3
+
+
+@pytest.mark.parametrize("starred", [[{0: "z"}, {0: "w"}], [{"z": {0: "z"}, "w": {0: "w"}}]])
+def test_names_follow_the_parameters_however_the_call_gives_them(starred):
+    class Starred(nn.Module):
+        def forward(self, *xs, y, **rest):
+            return xs[1].neg()
+
+    model, kwargs = Starred(), dict(z=torch.ones(4), w=torch.ones(5), y=torch.ones(6))
+    program = fxhlo.export(
+        model, (torch.ones(2), torch.ones(3)), kwargs, dynamic_shapes=[(None, ["x"]), ["y"], *starred]
+    )
+    shapes = {slot.name: slot.shape for slot in program.signature.arguments}
+    assert shapes == {"xs_0": (2,), "xs_1": ("x",), "z": ("z",), "w": ("w",), "y": ("y",)}
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ({-1: "n"}, "x has no axis -1"),
+        ({2: Dim.AUTO}, "x has no axis 2"),
+        ({0: "2*n"}, "not a name"),
+        ({0: "n", 1: "n"}, "n is 2 for axis 0 of x, but 3 for axis 1 of x"),
+    ],
+)
+def test_axes_that_make_no_sense(axes, message):
+    with pytest.raises(ValueError, match=message):
+        fxhlo.export(lambda x: x, (torch.ones(2, 3),), dynamic_shapes=[axes])
+
+
+def test_a_recurrent_layer_takes_any_length():
+    calls = [(torch.randn(2, length, 3),) for length in (4, 7)]
+    assert_matches_eager(nn.GRU(3, 2, batch_first=True), *calls, dynamic_shapes=[{1: "length"}])

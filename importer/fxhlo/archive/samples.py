@@ -7,6 +7,7 @@ import torch
 
 from fxhlo.program import Program
 from fxhlo.signature import Slot
+from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
 from fxhlo_maps.errors import InputError
 
@@ -25,8 +26,7 @@ def input_slots(program: Program) -> list[Slot]:
 
 
 def named_inputs(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Tensors:
-    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    given, _, _ = program._runtime.bind(args, kwargs or {})
+    given, _, _ = program._runtime.bind(*as_call(args, kwargs))
     return {slot.name: _as_tensor(given[slot.name], slot) for slot in input_slots(program)}
 
 

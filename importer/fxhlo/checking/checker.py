@@ -19,6 +19,8 @@ from fxhlo.exporting import capture_model
 from fxhlo.lower import RANDOM_STATE
 from fxhlo.options import Options
 from fxhlo.problems import describe
+from fxhlo.program import Program
+from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
 from fxhlo_maps.errors import Error
 from fxhlo_maps.hlo import sizes
@@ -43,7 +45,9 @@ def check(
     `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. The other arguments are
     those of `fxhlo.export`. The model and its inputs are left as they were.
     """
-    calls = [_as_call((args, kwargs)), *map(_as_call, more_inputs)]
+    if isinstance(model, Program):
+        raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
+    calls = [as_call(args, kwargs), *map(_as_call, more_inputs)]
     settings = Options(**options)
     if backend is not None and settings.device is not None:
         raise ValueError("give either backend or device, not both")
@@ -66,7 +70,7 @@ def check(
 def _as_call(call: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not (isinstance(call, list | tuple) and len(call) == 2 and isinstance(call[1], Mapping | None)):
         raise TypeError("more_inputs holds (args, kwargs) pairs, such as ((x,), {}), and kwargs is a dict or None")
-    return (call[0],) if isinstance(call[0], torch.Tensor) else tuple(call[0]), dict(call[1] or {})
+    return as_call(*call)
 
 
 class _Checker:
