@@ -40,7 +40,12 @@ def load(module: bytes | str, backend: Any = None) -> Loaded:
         parsed = stablehlo.deserialize_portable_artifact(new_context(), artifact)
         return _LOADERS[backend](parsed, _result_dtypes(parsed))
     device = device_for(backend)
-    executable = device.compile(artifact)
+    try:
+        executable = device.compile(artifact)
+    except RuntimeError as error:
+        if "tensor<?" not in str(error) and "x?x" not in str(error):
+            raise
+        raise Error("XLA compiles only static shapes; fix the sizes with Program.specialize first") from error
 
     def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = device.run(executable, [device.put(hlo.from_numpy(np.asarray(array))) for array in arrays])

@@ -54,7 +54,7 @@ def _export(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Ex
     args, kwargs = _distinct(as_call(args, kwargs))
     shapes, is_nest = dynamic_shapes, bool(dynamic_shapes) and isinstance(dynamic_shapes, dict | list | tuple)
     try:
-        with places.recording_lines(module), contextlib.ExitStack() as stack:
+        with places.recording_lines(module), internals.sparing_real_tensors(module), contextlib.ExitStack() as stack:
             if dynamic_shapes:
                 stack.enter_context(internals.shapes_from(_RECURRENT))
             if is_nest:

@@ -1,7 +1,8 @@
 """From a captured program to `@main`: lays out the arguments and results around the walk."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +75,7 @@ class _Main:
         prepared = passes.prepare(self.captured.graph, lowerings)
         written = sorted({*prepared.written, *self.captured.updated})
         refuse_overlapping_state(self.sources, written)
+        self._refuse_ambiguous_names(written)
         read_only = {i: source for i, source in enumerate(self.sources) if source.role != "input" and i not in written}
         graph = passes.adapt(prepared.graph, lowerings, read_only, self.captured.model)
         self.inlined = lowerings.inlined_weights
@@ -99,6 +101,19 @@ class _Main:
         self._add_size_arguments()
         self._add_status()
         return self._finish(prepared)
+
+    def _refuse_ambiguous_names(self, written: Sequence[int]) -> None:
+        """Calls go by name, and an update whose name is a weight's is taken for that weight's."""
+        structure = self.captured.structure
+        for names in (structure.input_names(), structure.output_names()):
+            if repeated := [name for name, count in Counter(names).items() if count > 1]:
+                raise UnsupportedError(f"two inputs or two outputs would both be named {repeated[0]}; rename a key")
+        weights = {source.name for source in self.sources if source.role != "input"} | {RANDOM_STATE}
+        for source in (self.sources[index] for index in written):
+            if source.role == "input" and source.name in weights:
+                raise UnsupportedError(
+                    f"the program writes to the input {source.name}, which has the name of a weight; rename one of them"
+                )
 
     def _input(self, source: Source, is_written: bool) -> Any:
         kind = graphs.type_of(source.example)
@@ -135,8 +150,9 @@ class _Main:
                 self.names[linear.symbol] = self.facts.names.get(linear.symbol) or self._unused(default)
                 hlo.define_from_argument(linear, value, axis)
 
-    def _unused(self, name: str) -> str:
+    def _unused(self, name: str, is_argument: bool = False) -> str:
         taken = {*self.names.values(), *self.facts.names.values()}
+        taken |= {source.name for source in self.sources} if is_argument else set()
         while name in taken:
             name += "_"
         return name
@@ -155,6 +171,8 @@ class _Main:
 
     def _add_random_state(self) -> None:
         if (state := self.builder.random_state) is not None:
+            if any(source.name == RANDOM_STATE and source.role != "input" for source in self.sources):
+                raise UnsupportedError(f"the model has a weight named {RANDOM_STATE}, as the generator's state is")
             self.arguments.append((Slot(RANDOM_STATE, RANDOM_STATE, state.dtype, state.shape), state))
             self._update(RANDOM_STATE, hlo.next_random_state(state))
 
@@ -168,7 +186,8 @@ class _Main:
         needed = sizes.symbols_in(*requested, *(hlo.resolved(size) for slot, _ in self.results for size in slot.sizes))
         for symbol, value in self.builder.measured.items():
             if symbol in needed and symbol not in self.names:
-                self.names[symbol] = name = self._unused(f"count{sum(slot.role == 'size' for slot, _ in self.results)}")
+                earlier = sum(slot.role == "size" for slot, _ in self.results)
+                self.names[symbol] = name = self._unused(f"count{earlier}", is_argument=True)
                 self.results.append((Slot(name, "size", value.dtype, (), number=symbol), value))
         for size, value in requested.items():
             name = str(self._named(size))
@@ -178,6 +197,7 @@ class _Main:
         """A call that fails a check updates nothing. The module sees to that, because it consumes the old state."""
         if (status := self.builder.scope.status) is not None:
             old = {slot.name: value for slot, value in self.arguments}
+            old |= {slot.name: value for slot, value in self.arguments if slot.role in (*WEIGHT_ROLES, RANDOM_STATE)}
             self.results = [
                 (slot, hlo.select(status == 0, value, old[slot.replaces]) if slot.replaces else value)
                 for slot, value in self.results

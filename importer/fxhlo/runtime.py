@@ -139,7 +139,11 @@ class Runtime:
         with self.lock:
             arrays = [*self.store.arrays(self.device)]
         arrays += [
-            put(fitted(slot, inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name])))
+            put(
+                fitted(
+                    slot, inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name], device=_HOST)
+                )
+            )
             for slot in self._inputs
         ]
         if not self._extra_sizes:
@@ -155,7 +159,7 @@ class Runtime:
     def _size_arrays(self, values: guards.Sizes) -> list[Any]:
         """A size that is not measured yet is not read either."""
         numbers = [sizes.substituted(slot.number, values) for slot in self._extra_sizes]
-        tensors = [torch.tensor(number if isinstance(number, int) else 0) for number in numbers]
+        tensors = [torch.tensor(number if isinstance(number, int) else 0, device=_HOST) for number in numbers]
         return list(map(self.device.put, map(fitted, self._extra_sizes, tensors)))
 
     def static_module(self, values: guards.Sizes, only_result: int | None = None) -> bytes:

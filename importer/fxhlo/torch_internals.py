@@ -111,6 +111,34 @@ def shapes_from(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
             install(originals)
 
 
+@contextlib.contextmanager
+def sparing_real_tensors(module: torch.nn.Module) -> Iterator[None]:
+    """A fake mode really runs `tensor.add_(1)` if the tensor is a plain attribute or a global. Give it a fake."""
+    modes: list[Any] = []
+
+    def guard(*_: Any) -> None:
+        mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        if mode is None or mode in modes:
+            return
+        original = mode.dispatch
+
+        def dispatch(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            is_real = args and type(args[0]) in (torch.Tensor, torch.nn.Parameter)
+            if is_real and isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable:
+                args = mode.from_tensor(args[0], static_shapes=True), *args[1:]
+            return original(op, types, args, kwargs or {})
+
+        mode.dispatch = dispatch
+        modes.append(mode)
+
+    try:
+        with module.register_forward_pre_hook(guard):  # the mode exists only once the export has begun
+            yield
+    finally:
+        for mode in modes:
+            del mode.dispatch
+
+
 def untraced(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True

@@ -178,3 +178,16 @@ def test_a_wrong_way_to_import(entry):
     ):
         with pytest.raises(TypeError, match=message):
             entry(*args, **options)
+
+
+def test_a_sample_of_another_shape_is_not_saved(nested, tmp_path):
+    program, args, kwargs = nested
+    with pytest.raises(fxhlo.InputError, match=r"output.y has the shape \[3\], but the expected one has \[2\]"):
+        program.save(tmp_path / "saved", args, kwargs, expected=Nested()(*args, **kwargs) | {"y": torch.ones(2)})
+
+
+def test_names_that_would_meet():
+    with pytest.raises(fxhlo.UnsupportedError, match="both be named output.a.b"):
+        fxhlo.export(lambda x: {"a.b": x + 1, "a": {"b": x + 2}}, (torch.ones(1),))
+    program = fxhlo.export(lambda count0: count0.nonzero(), (torch.ones(2),))
+    assert [slot.name for slot in program.signature.arguments] == ["count0", "count0_"]

@@ -120,3 +120,27 @@ def test_writing_to_memory_that_two_buffers_share_is_refused():
     model.register_buffer("first_row", model.rows[0])
     with pytest.raises(fxhlo.UnsupportedError, match="rows, which shares memory with first_row"):
         fxhlo.export(model, (torch.ones(2, 16),))
+
+
+def test_tracing_does_not_write_to_a_tensor_that_is_no_buffer():
+    count = torch.zeros(())
+    program = fxhlo.export(lambda x: x + count.add_(1), (torch.zeros(()),))
+    assert [program(torch.zeros(())).item() for _ in range(2)] == [1, 2]
+    assert count == 0
+
+
+def test_an_input_with_the_name_of_a_buffer():
+    class Reads(Log):
+        def forward(self, rows):
+            return self.rows.add_(1)[rows, 0]
+
+    class Writes(Log):
+        def forward(self, rows):
+            return rows.add_(self.rows[0, 0])
+
+    program = fxhlo.export(Reads(), (torch.tensor([0]),), checks=True)
+    with pytest.raises(fxhlo.InputError, match="out of range"):
+        program(torch.tensor([9]))
+    assert program(torch.tensor([3])).tolist() == [1]
+    with pytest.raises(fxhlo.UnsupportedError, match="input rows, which has the name of a weight"):
+        fxhlo.export(Writes(), (torch.ones(1),))

@@ -50,7 +50,18 @@ def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
 def make(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, expected: Any) -> Sample:
     """Without `expected`, this calls the program."""
     inputs = named_inputs(program, args, kwargs)
-    return Sample(inputs, run(program, inputs) if expected is None else _named_outputs(program, expected))
+    if expected is None:
+        return Sample(inputs, run(program, inputs))
+    named = _named_outputs(program, expected)
+    for slot in program.signature.results:
+        if slot.role == "output" and not _could_be(shape := named[slot.name].shape, slot):
+            raise InputError(f"{slot.name} has the shape {list(slot.shape)}, but the expected one has {list(shape)}")
+    return Sample(inputs, named)
+
+
+def _could_be(shape: Sequence[int], slot: Slot) -> bool:
+    pairs = zip(shape, slot.sizes)
+    return len(shape) == len(slot.sizes) and all(given == size for given, size in pairs if isinstance(size, int))
 
 
 def run(program: Program, inputs: Mapping[str, torch.Tensor]) -> Tensors:

@@ -101,8 +101,8 @@ class _Checker:
                 del expected[name, "state"]
 
         differences = {key: compare(actual[key], value) for key, value in expected.items()}
-        inputs = start | self._named_inputs(args, kwargs)
-        allowed = self.explainer.allowed(Call(number, inputs, our_start, actual, expected, differences, draws))
+        inputs = self._named_inputs(args, kwargs)
+        allowed = self.explainer.allowed(Call(number, inputs, start, our_start, actual, expected, differences, draws))
         for key, value in expected.items():
             difference = differences[key] if key in allowed else self._compare_random(key, actual[key], value)
             self.outputs.append(OutputResult(*key, number, type_text(value), difference, allowed.get(key)))
@@ -128,7 +128,8 @@ class _Checker:
             raise Error(f"it gives {len(outputs)} outputs, but gave {len(names)} when it was captured")
         results = {(name, "output"): value for name, value in zip(names, outputs)}
         results |= {(name, "state"): value for name, value in state().items()}
-        return results | {(name, "input"): value for name, value in inputs.items() if name in self.written}
+        written = self.written.keys() - self.signature.state.keys()
+        return results | {(name, "input"): value for name, value in inputs.items() if name in written}
 
     def _compare_random(self, key: Key, actual: Any, expected: Any) -> Difference:
         """A size that comes from data may be random too."""

@@ -31,12 +31,16 @@ class Call(NamedTuple):
     """One call, as both sides ran it."""
 
     number: int
-    inputs: Mapping[str, Any]  # by name, with eager's state from before the call
+    inputs: Mapping[str, Any]  # by name
+    state: Mapping[str, torch.Tensor]  # eager's, from before the call. An input may have the same name.
     our_state: Mapping[str, torch.Tensor]  # from before the call
     actual: Mapping[Key, Any]
     expected: Mapping[Key, Any]
     differences: Mapping[Key, Difference]
     draws: bool  # whether either side drew random numbers
+
+    def given(self, source: Source) -> Any:
+        return (self.inputs if source.role == "input" else self.state).get(source.name, source.example)
 
     def beyond(self, allowed: Mapping[Key, float]) -> list[Key]:
         return [key for key, limit in allowed.items() if self.differences[key].error > limit]
@@ -82,8 +86,8 @@ class Explainer:
         if (is_settled and not (call.draws or self.every_node)) or (self.finder and self.finder.first):
             return
 
-        sources = self._placeholders().items()
-        weights = {node: source for node, source in sources if source.name not in call.inputs}
+        sources = [(node, source) for node, source in self._placeholders().items() if source.role != "input"]
+        weights = {node: source for node, source in sources if source.name not in call.state}
         carried = call.our_state.keys() - random_state
         ours = {node: call.our_state[source.name] for node, source in sources if source.name in carried}
         finder = Finder(self._replay(call), self.captured, self.options, weights, ours)
@@ -141,7 +145,7 @@ class Explainer:
         return dict(zip(graphs.placeholders(self.prepared.graph), self.captured.sources))
 
     def _replay(self, call: Call, wide: bool = False) -> Replay:
-        inputs = [call.inputs.get(source.name, source.example) for source in self.captured.sources]
+        inputs = list(map(call.given, self.captured.sources))
         return Replay(self.prepared.graph, inputs, self.lowerings, {}, wide)
 
     def _by_key(self, outputs: Sequence[Any]) -> dict[Key, Any]:

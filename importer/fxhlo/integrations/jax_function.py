@@ -74,7 +74,7 @@ class JaxFunction:
         for slot in arguments[held:]:
             arrays.append(inputs[slot.name] if slot.number is None else _size(slot, values))
         # An update keeps the dtype that it came in, so that it can be passed back. An output keeps the model's.
-        dtypes = {slot.name: array.dtype for slot, array in zip(arguments, arrays)}
+        dtypes = {slot.name: array.dtype for slot, array in [*zip(arguments, arrays)][::-1]}  # weights win a name
         types = [
             (
                 [jax_sizes.evaluated(size, values) for size in slot.sizes],

@@ -166,3 +166,18 @@ def test_assert_matches():
     assert fxhlo.testing.assert_matches(lambda x: x.sin(), (torch.randn(3),)).ok
     with pytest.raises(AssertionError, match=r"(?s)FAIL.*First node at fault.*aten.sin.default"):
         fxhlo.testing.assert_matches(lambda x: x.sin(), (torch.randn(3),), **WRONG_SIN)
+
+
+def test_an_input_with_the_name_of_a_buffer_is_told_from_it():
+    class Shadowed(Stateful):
+        def forward(self, total):
+            return total.sin() + self.total.add_(1).sum()
+
+    report = fxhlo.check(Shadowed(), (torch.ones(2),), decompositions={aten.sin: torch.cos})
+    assert report.first_divergence.op == "aten.sin.default"
+
+
+def test_a_back_end_asks_for_static_shapes():
+    program = fxhlo.export(lambda x: x + 1, (torch.ones(2),), dynamic_shapes=[{0: "n"}])
+    with pytest.raises(fxhlo.Error, match="specialize"):
+        backends.run(program.bytecode(), program.arguments(torch.ones(2)), "cpu")
