@@ -73,7 +73,7 @@ def _by_parameter(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shape
     """By name, with an entry for each keyword that `**kwargs` takes. Torch reads a list in two different orders."""
     signature = inspect.signature(module.forward)
     bound = signature.bind(*args, **kwargs).arguments
-    starred = next((name for name in bound if signature.parameters[name].kind is Parameter.VAR_KEYWORD), None)
+    starred = next((name for name in bound if signature.parameters[name].kind is Parameter.VAR_KEYWORD), "")
     if not isinstance(dynamic_shapes, dict):
         spread = [*(name for name in bound if name != starred), *bound.get(starred, ())]
         last = dynamic_shapes[-1]
