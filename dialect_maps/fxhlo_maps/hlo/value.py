@@ -35,7 +35,7 @@ class Value:
     `/` is StableHLO's division, which truncates integers.
     """
 
-    __slots__ = ("broadcast_from", "dtype", "handle", "reshaped_from", "shape", "transposed_from")
+    __slots__ = ("broadcast_from", "dtype", "handle", "quotient_of", "reshaped_from", "shape", "transposed_from")
     _op_priority = 100  # makes `size * value` ours rather than sympy's
     __array_ufunc__ = None  # and likewise for NumPy's scalars
 
@@ -47,6 +47,8 @@ class Value:
         self.reshaped_from: Value | None = None
         self.transposed_from: tuple[Value, list[int]] | None = None
         self.broadcast_from: tuple[Value, list[int]] | None = None
+        # The dividend and the divisor, so that an op that needs the last digit can divide again with more care.
+        self.quotient_of: tuple[Value, Value] | None = None
 
     @property
     def rank(self) -> int:

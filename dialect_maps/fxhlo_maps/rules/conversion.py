@@ -8,6 +8,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.registry import rule
 from fxhlo_maps.rules.complex import as_pairs, from_pairs
+from fxhlo_maps.rules.floats import settled
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -21,7 +22,7 @@ def same(x: Value) -> Value:
 
 @rule(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type)
 def convert(x: Value, *target: Any, copy: bool = False, out: TensorType) -> Value:
-    return x.to(out.dtype)
+    return (settled(x) if hlo.is_integer(out.dtype) else x).to(out.dtype)
 
 
 @rule(aten.copy, promote="source")

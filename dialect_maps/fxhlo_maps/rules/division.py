@@ -27,7 +27,10 @@ def divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc" and x.dtype.is_floating_point:
         return truncate(exact_quotient(x, y))
     _check_divisor(y)
-    return x / y
+    quotient = x / y
+    if x.dtype.is_floating_point:
+        quotient.quotient_of = x, y
+    return quotient
 
 
 @elementwise(aten.floor_divide, widen="for_scalars")

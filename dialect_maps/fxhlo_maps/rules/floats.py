@@ -13,27 +13,27 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 @elementwise(aten.floor, prims.floor, widen=False)
 def floor(x: Value) -> Value:
-    return hlo.floor(x) if x.dtype.is_floating_point else x
+    return hlo.floor(settled(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.ceil, prims.ceil, widen=False)
 def ceil(x: Value) -> Value:
-    return hlo.ceil(x) if x.dtype.is_floating_point else x
+    return hlo.ceil(settled(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.trunc, prims.trunc, widen=False)
 def truncate(x: Value) -> Value:
-    return hlo.select(x < 0, hlo.ceil(x), hlo.floor(x)) if x.dtype.is_floating_point else x
+    return hlo.select(x < 0, ceil(x), floor(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.frac, widen=False)
 def fraction(x: Value) -> Value:
-    return x - truncate(x)
+    return settled(x) - truncate(x)
 
 
 @elementwise(aten.round.default, prims.round, widen=False)
 def round_half_even(x: Value) -> Value:
-    return hlo.round_half_even(x) if x.dtype.is_floating_point else x
+    return hlo.round_half_even(settled(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.round.decimals)
@@ -53,6 +53,11 @@ def exact_quotient(x: Value, y: Value) -> Value:
     XLA multiplies by the reciprocal of a divisor that is constant or broadcast, which makes 41 / 41 less than 1.
     """
     return x / hlo.select(hlo.is_nan(x), x, y)
+
+
+def settled(x: Value) -> Value:
+    """`x` for an op that rounds or compares it, where a quotient's last digit can change the whole result."""
+    return exact_quotient(*x.quotient_of) if x.quotient_of else x
 
 
 @elementwise(aten.sign, prims.sign, widen=False)

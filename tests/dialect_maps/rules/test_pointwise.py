@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import fxhlo
 from edges import assert_all_match, awkward, dtypes, named, pairs
+from support import assert_matches_eager
 
 aten = torch.ops.aten
 
@@ -186,3 +187,15 @@ def test_half_precision_is_computed_in_float32():
         lines = fxhlo.export(function, (x,)).text().splitlines()
         narrow = [line for line in lines if "stablehlo." in line and "bf16" in line]
         assert all("convert" in line or "negate" in line for line in narrow), narrow
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.float64], ids=str)
+@pytest.mark.parametrize("divisor", [41, 49])  # their reciprocals round down, in float32 and in float64
+def test_a_whole_quotient_stays_whole_when_rounded_or_compared(dtype, divisor):
+    def function(x, scale):
+        quotients = x / divisor, x / scale
+        roundings = torch.floor, torch.ceil, torch.trunc, torch.frac, torch.Tensor.long, lambda q: q >= 1
+        return [rounded(q) for q in quotients for rounded in roundings], (x / (2 * divisor)).round()
+
+    multiples = (torch.arange(-20, 21) * divisor).to(dtype)
+    assert_matches_eager(function, (multiples, torch.tensor([divisor], dtype=dtype)), rtol=0, atol=0)
