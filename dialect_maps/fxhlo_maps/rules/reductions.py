@@ -41,9 +41,10 @@ def log_sum_exp(x: Value, axes: ReducedAxes, keepdim: bool = False, *, out: Tens
     return hlo.log(hlo.reduce_sum(hlo.exp(x - shift), axes, keepdim)) + hlo.reshape(shift, out.shape)
 
 
-@rule(aten.mean, promote="x", widen="x")
+@rule(aten.mean, widen="x")
 def mean(x: Value, axes: ReducedAxes, keepdim: bool = False, *, out: TensorType) -> Value:
-    return hlo.reduce_sum(x, axes, keepdim) / sizes.product(x.shape[axis] for axis in axes)
+    """Unlike a sum, it does not round its terms to a half-precision `dtype` first."""
+    return hlo.reduce_sum(x.to(hlo.widened(out.dtype)), axes, keepdim) / sizes.product(x.shape[axis] for axis in axes)
 
 
 @rule(aten.amax, aten.max.default)

@@ -70,3 +70,8 @@ def test_half_precision_accumulates_in_float32(dtype):
     for function in functions:
         text = fxhlo.export(lambda x, f=function: f(x, dim=0), (torch.ones(5, 2, dtype=dtype),)).text()
         assert set(re.findall(r"stablehlo\.reduce.*-> tensor<2x(\w+)>", text)) == {"f32"}
+
+
+def test_a_mean_in_half_precision_takes_terms_that_would_overflow_it():
+    program = assert_matches_eager(lambda x: x.mean(dtype=torch.float16), (torch.tensor([1e5, -7e4]),))
+    assert program(torch.tensor([1e5, -7e4])).item() == 15000
