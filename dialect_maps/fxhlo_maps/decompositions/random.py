@@ -46,6 +46,12 @@ def normal(
     return torch.randn(shape, dtype=dtype) * std + mean
 
 
+@decomposition(aten.native_dropout)
+def dropout(x: Tensor, chance: float, train: bool | None) -> Any:
+    """Eager takes None for True, and torch's decomposition takes it for False."""
+    return aten.native_dropout(x, chance, True) if train is None else NotImplemented
+
+
 @decomposition(aten.rrelu_with_noise_functional)
 def random_leaky_relu(
     x: Tensor, noise: Tensor, low: Any = 1 / 8, high: Any = 1 / 3, training: bool = False, generator: Any = None

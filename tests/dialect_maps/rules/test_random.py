@@ -150,5 +150,13 @@ def test_the_generator_is_threefry():
     assert program(torch.from_numpy(words))[2:].tolist() == jax.device_get(threefry_2x32(words[:2], words[2:])).tolist()
 
 
+@pytest.mark.parametrize(("train", "kept"), [(None, {0, 2}), (True, {0, 2}), (False, {1})])
+def test_native_dropout_trains_unless_told_not_to(train, kept):
+    x = torch.ones(100)
+    result, mask = fxhlo.export(lambda x: torch.native_dropout(x, 0.5, train), (x,))(x)
+    assert set(result.tolist()) == kept
+    assert torch.equal(mask, result != 0)
+
+
 def test_dropout_outside_training_has_no_random_state():
     assert len(fxhlo.export(nn.Dropout(0.5).eval(), (torch.ones(2),)).signature.arguments) == 1
