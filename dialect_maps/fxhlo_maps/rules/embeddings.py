@@ -107,7 +107,8 @@ def embedding_bag(
     ids = checked(ids, table.shape[0])
     owner = _owners(offsets, ids.shape[0])
     bags = Bags.of(owner, out[0].shape[0], ids, padding_id)
-    rows, winners = hlo.widen(hlo.take(table, ids, 0)), bags.members()
+    rows = hlo.widen(hlo.take(table, ids, 0))
+    members = winners = hlo.full([bags.count], 0, hlo.INDEX) if mode == SUM else bags.members()  # as eager reports them
     if mode == MAX:
         result, winners = _largest(bags, rows, ids)
     else:
@@ -116,7 +117,7 @@ def embedding_bag(
             rows = hlo.select(along(owner < bags.count, rows, 0), rows, 0)
         result = bags.reduce(rows if weights is None else rows * along(weights.to(rows.dtype), rows, 0))
         result = bags.averaged(result) if mode == MEAN else result
-    return [result.to(table.dtype), *map(_fitted, (bags.owner, bags.members(), winners), out[1:])]
+    return [result.to(table.dtype), *map(_fitted, (bags.owner, members, winners), out[1:])]
 
 
 @rule(aten.embedding_bag.padding_idx)

@@ -27,3 +27,11 @@ def test_max_norm_rewrites_the_rows_that_are_read(order):
         return F.embedding(ids, table, max_norm=1.0, norm_type=order)
 
     assert_matches_eager(model, (torch.randn(5, 3), torch.tensor([[0, 3], [3, 1]])))
+
+
+@pytest.mark.parametrize("kernel", [torch.embedding_bag, torch._embedding_bag])
+@pytest.mark.parametrize(("mode", "sizes"), [(0, [0, 0]), (1, [2, 3]), (2, [2, 3])])
+def test_the_sizes_of_bags_are_reported_except_for_sums(kernel, mode, sizes):
+    call = torch.randn(5, 3), torch.tensor([1, 4, 0, 0, 2]), torch.tensor([0, 2])
+    program = assert_matches_eager(lambda *inputs: kernel(*inputs, False, mode)[2:], call)
+    assert program(*call)[0].tolist() == sizes
