@@ -12,6 +12,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 @decomposition(aten._slow_conv2d_forward, aten.slow_conv3d_forward, aten.slow_conv_dilated2d, aten.slow_conv_dilated3d)
+@decomposition(aten.thnn_conv2d, aten.slow_conv3d)
 def convolution(
     x: Tensor, weight: Tensor, size: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1
 ) -> Tensor:

@@ -17,6 +17,8 @@ def test_convolutions():
     def model(x, w, bias):
         return (
             aten._slow_conv2d_forward(x, w, [2, 3], bias, [2, 1], [1, 0]),
+            aten.thnn_conv2d(x, w, [2, 3]),
+            aten.slow_conv3d(x[:, :, None], w[:, :, None], [1, 2, 3], bias, [1, 2, 1], [0, 1, 0]),
             aten.slow_conv_dilated2d(x, w, [2, 3], None, [1, 2], [0, 1], [2, 1]),
             aten.slow_conv_transpose2d(x, w, [2, 3], bias, [2, 1], [1, 0], [1, 0], [1, 2]),
             torch.conv_tbc(x[0], w[..., 0].view(2, 4, 4).repeat(1, 2, 1)[:, :6], bias, 1),
