@@ -6,6 +6,7 @@ The heavy modules are imported where they are used, so that `import fxhlo` does 
 import contextlib
 import operator
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -42,7 +43,20 @@ def tracing(sandbox: ShapeSandbox) -> Iterator[None]:
         _ignore_backend_decomps(),
         _NonStrictTorchFunctionHandler(),
     ):
-        yield
+        try:
+            yield
+        except Exception as error:
+            _unskip_control_flow(error)
+            raise
+
+
+def _unskip_control_flow(error: Exception) -> None:
+    """Dynamo skips for good the code that it meets under our dispatch mode. No later `cond` could be exported."""
+    from torch._dynamo.eval_frame import reset_code
+
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("torch._higher_order_ops."):
+            reset_code(frame.f_code)
 
 
 @contextlib.contextmanager

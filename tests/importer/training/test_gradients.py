@@ -287,3 +287,13 @@ def test_the_caller_s_gradient_mode_does_not_matter():
     with torch.inference_mode():
         program = fxhlo.export_gradients(model, (x,))
     assert_same(program(x), eager_gradients(copy.deepcopy(model), (x,)))
+
+
+def test_a_branch_can_be_exported_after_its_gradient_was_refused():
+    class Branch(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).sum()
+
+    with pytest.raises(fxhlo.UnsupportedError, match="gradient of cond"):
+        fxhlo.export_gradients(Branch(), (torch.ones(2),))
+    assert fxhlo.export(Branch(), (torch.ones(2),))(torch.zeros(2)) == 2
