@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxhlo_maps.decompositions.table import decomposition
+from fxhlo_maps.errors import UnsupportedError
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -93,6 +94,19 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 @decomposition(aten._compute_linear_combination)
 def linear_combination(x: Tensor, coefficients: Tensor) -> Tensor:
     return torch.tensordot(coefficients.to(x.dtype), x, 1)
+
+
+@decomposition(aten._weight_norm)
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Any:
+    """A vector has no other axes to take the norm over, and torch's decomposition reads no axes as all of them."""
+    return direction / direction.abs() * length if direction.dim() == 1 and dim == 0 else NotImplemented
+
+
+@decomposition(aten._weight_norm_interface)
+def weight_norm_kernel(direction: Tensor, length: Tensor, dim: int = 0) -> Any:
+    if direction.dim() == 1:
+        raise UnsupportedError("torch traces the norms of a vector with the wrong shape: use torch._weight_norm")
+    return NotImplemented
 
 
 @decomposition(aten._weight_norm_interface_backward)

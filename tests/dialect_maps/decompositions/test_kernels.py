@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fxhlo
 from support import assert_matches_eager
 
 aten = torch.ops.aten
@@ -76,3 +77,11 @@ def test_chunked_loss_and_its_gradients(reduction):
         return torch.ops.torch_nn._linear_cross_entropy_batch_chunked(x, weight, target, bias, class_weights, *settings)
 
     assert_matches_eager(model, (*randn((5, 3), (4, 3), (4,)), torch.rand(4), torch.tensor([0, 1, 3, 3, 2])))
+
+
+def test_weight_norm_of_a_vector_scales_each_element_alone():
+    call = torch.tensor([3.0, -4.0]), torch.tensor([2.0, 5.0])
+    assert assert_matches_eager(lambda v, g: torch._weight_norm(v, g, 0), call)(*call).tolist() == [2, -5]
+    assert_matches_eager(lambda v, g: torch._weight_norm(v, g, 0), randn((3, 4), (3, 1)))
+    with pytest.raises(fxhlo.UnsupportedError, match="norms of a vector"):
+        fxhlo.export(lambda v, g: aten._weight_norm_interface(v, g, 0), call)
