@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from fxhlo import capture, graphs, places
+from fxhlo import assignments, capture, graphs, places
 from fxhlo import torch_internals as internals
 from fxhlo.structure import as_call, leaf_names
 from fxhlo.torch_internals import pytree
@@ -62,7 +62,9 @@ def _export(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[Ex
                 shapes = graphs.map_leaves(lambda dim: Dim.DYNAMIC if isinstance(dim, str) else dim, dynamic_shapes)
                 stack.enter_context(_naming_keywords(module, kwargs))
                 signature = inspect.signature(module.forward)
-            exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+            exported = assignments.export_with_state(
+                module, lambda: torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+            )
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot capture the model: {type(error).__name__}: {error}") from error
     places.name_modules_in_bodies(exported.graph_module, module)

@@ -139,6 +139,14 @@ def sparing_real_tensors(module: torch.nn.Module) -> Iterator[None]:
             del mode.dispatch
 
 
+def stop_recording_assignments() -> None:
+    """For the export under way. Torch would copy each into the outermost module's buffer, one after the other."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy":
+            del hooks[key]
+
+
 def untraced(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True

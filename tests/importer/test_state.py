@@ -129,6 +129,42 @@ def test_tracing_does_not_write_to_a_tensor_that_is_no_buffer():
     assert count == 0
 
 
+class Assigns(nn.Module):
+    def __init__(self, hold, combine=torch.add):
+        super().__init__()
+        self.combine = combine
+        for name, tensor in dict(total=torch.ones(2), previous=torch.zeros(2), seen=torch.zeros(5)).items():
+            hold(self, name, tensor)
+        hold(self, "table", torch.arange(2.0))
+
+    def forward(self, x):
+        earlier, self.table = self.total, self.table.to(x.device)
+        self.total, self.previous, self.seen = self.combine(self.previous, x), self.total, x
+        return earlier, self.total[:2] * self.table
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("hold", [setattr, nn.Module.register_buffer])
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["outermost", "inner"])
+def test_an_assignment_carries_over(hold, wrap):
+    inner = Assigns(hold)
+    program = assert_matches_eager(wrap(inner), *[(torch.randn(2),) for _ in range(4)])
+    assert {"total", "previous"} <= {name.removeprefix("0.") for name in program.signature.state}
+    assert inner.total.tolist() == [1, 1] and len(list(inner.buffers())) == (0 if hold is setattr else 4)
+    with pytest.raises(fxhlo.UnsupportedError, match="total and assigns it a tensor that cannot take its place"):
+        fxhlo.export(wrap(Assigns(hold, lambda *both: torch.cat(both))), (torch.ones(2),))
+
+
+def test_assigning_to_data_is_refused():
+    class Clamps(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.data.clamp(min=0)
+            return super().forward(x)
+
+    with pytest.raises(fxhlo.UnsupportedError, match=r"assigns to 0\.weight\.data"):
+        fxhlo.export(nn.Sequential(Clamps(2, 2)), (torch.ones(2),))
+
+
 def test_an_input_with_the_name_of_a_buffer():
     class Reads(Log):
         def forward(self, rows):

@@ -1,0 +1,106 @@
+"""State that a model updates by assignment, as in `self.total = self.total + x`.
+
+`torch.export` keeps that only for a buffer of the outermost module, so any other model would act at every call as at
+its first. Here each assignment becomes a write in place at the end of the call.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from fxhlo.torch_internals import expression, pytree, stop_recording_assignments, storage_identity
+
+
+def export_with_state(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> ExportedProgram:
+    exported, lost = _export(module, export)
+    if attributes := [name for name in lost if name not in dict(module.named_buffers())]:
+        with _as_buffers(module, attributes):
+            exported, lost = _export(module, export)
+    if lost:
+        raise RuntimeError(
+            f"it reads {lost[0]} and assigns it a tensor that cannot take its place, as state must keep its shape and "
+            "dtype and have one name. If only the first call does this, call the model once before importing it."
+        )
+    return exported
+
+
+def _export(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, list[str]]:
+    """Also gives the tensors whose assignment is not in the graph, although the next call would read it."""
+    before: dict[str, torch.Tensor] = {}
+    memory: dict[str, tuple[torch.Tensor, int]] = {}
+    dropped: set[str] = set()
+
+    def start(*_: Any) -> None:
+        stop_recording_assignments()
+        before.update(_tensors(module))
+        weights = before | {name: x for name, x in module.named_parameters() if x.layout == torch.strided}
+        memory.update({name: (x, storage_identity(x)) for name, x in weights.items()})
+
+    def finish(_: Any, args: Any, outputs: Any) -> Any:
+        for name, (tensor, storage) in memory.items():
+            if storage_identity(tensor) != storage:
+                raise RuntimeError(f"it assigns to {name}.data, which tracing cannot follow; use {name}.copy_(...)")
+        after, buffers = _tensors(module), dict(module.named_buffers())
+        holders = Counter(map(id, before.values()))
+        assigned = [name for name, old in before.items() if not _is_same(old, after.get(name))]
+        kept = [n for n in assigned if n in buffers and holders[id(before[n])] == 1 and _fits(before[n], after[n])]
+        dropped.update({*assigned} - {*kept})
+        return _write([(before[name], after[name]) for name in kept], outputs) if kept else outputs
+
+    # Torch lends the model fake weights and undoes its assignments, so both are only seen from inside the call.
+    with module.register_forward_pre_hook(start, prepend=True), module.register_forward_hook(finish):
+        exported = export()
+    read = {node.name for node in exported.graph.find_nodes(op="placeholder") if node.users}
+    specs = exported.graph_signature.input_specs
+    return exported, [spec.target for spec in specs if spec.target in dropped and spec.arg.name in read]
+
+
+def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers, and the attributes that are tensors."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, owner in module.named_modules()
+        for name, value in (*vars(owner).items(), *owner.named_buffers(recurse=False, remove_duplicate=False))
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided
+    }
+
+
+def _fits(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return old.dtype == new.dtype and list(old.shape) == list(map(expression, new.shape))
+
+
+def _is_same(old: torch.Tensor, new: torch.Tensor | None) -> bool:
+    """Also for a fresh view of it all, which `self.table = self.table.to(x.device)` gives."""
+    if new is None or new is old:
+        return new is old
+    is_view = storage_identity(old) == storage_identity(new) and _fits(old, new)
+    return is_view and (old.stride(), old.storage_offset()) == (new.stride(), new.storage_offset())
+
+
+def _write(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], outputs: Any) -> Any:
+    """Old values are copied first: two buffers may have changed places, and an output may be the earlier state."""
+    overwritten = {storage_identity(old) for old, _ in pairs}
+
+    def safe(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if storage_identity(tensor) in overwritten else tensor
+
+    outputs = pytree.tree_map_only(torch.Tensor, safe, outputs)
+    for old, new in [(old, safe(new)) for old, new in pairs]:
+        old.copy_(new.detach())
+    return outputs
+
+
+@contextlib.contextmanager
+def _as_buffers(module: torch.nn.Module, names: Sequence[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for path, _, name in (name.rpartition(".") for name in names):
+            owner = module.get_submodule(path)
+            tensor = vars(owner).pop(name)
+            undo.callback(setattr, owner, name, tensor)
+            owner.register_buffer(name, tensor, persistent=False)
+            undo.callback(delattr, owner, name)
+        yield
