@@ -66,7 +66,7 @@ class _Main:
         self.sources, self.facts = self.captured.sources, self.captured.facts
         self.arguments: list[tuple[Slot, Value]] = []
         self.results: list[tuple[Slot, Value]] = []
-        self.names: dict[sympy.Symbol, str] = {}  # of the sizes that the host knows
+        self.names = builder.size_names  # of the sizes that the host knows
         self.fixed_outputs: dict[str, Any] = {}
         self.baked: dict[str, torch.Tensor] = {}
 

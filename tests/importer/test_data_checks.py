@@ -136,3 +136,10 @@ def test_a_composite_keeps_its_results_and_is_still_checked():
     assert program.op_counts()["stablehlo.gather"] == 1
     with pytest.raises(fxhlo.InputError, match="out of range"):
         program(x, torch.tensor([3]))
+
+
+def test_messages_name_sizes_as_the_user_does():
+    x, index = torch.ones(5), torch.tensor([4])
+    program = fxhlo.export(lambda x, i: x[i] + x[3], (x, index), dynamic_shapes=({0: "rows"}, None), checks=True)
+    with pytest.raises(fxhlo.InputError, match="out of range for an axis of size rows"):
+        program(x[:4], index)

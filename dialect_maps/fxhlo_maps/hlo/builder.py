@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -79,6 +80,7 @@ class Builder:
             self.scope = self.top = Scope(self.main.regions[0].blocks.append())
         self.site = Site()
         self.examples: Mapping[sympy.Symbol, int] = {}  # the sizes in the call that was traced
+        self.size_names: dict[sympy.Symbol, str] = {}  # as the user knows them
         self.guards: dict[Condition, Guard] = {}
         # Arguments that turn out to be needed. `finish` puts them wherever its caller lists them.
         self.size_arguments: dict[sympy.Expr, Value] = {}
@@ -109,6 +111,11 @@ class Builder:
         for name in filter(None, (site.node, site.module)):
             location = ir.Location.name(_encodable(name), childLoc=location)
         self.location = location
+
+    def worded(self, message: str) -> str:
+        """With the user's names for sizes in place of torch's, such as `s77`."""
+        names = {symbol.name: name for symbol, name in self.size_names.items()}
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), message)
 
     def type(self, tensor: TensorType) -> Any:
         if tensor not in self._types:

@@ -31,7 +31,7 @@ def check(holds: Callable[[], Value], problem: str) -> None:
     place = f"in {site.module or 'the top-level module'}, " + (
         f"at {site.source}" if site.file else f"node {site.node}"
     )
-    message = f"{site.op}: {problem}\n  {place}" + (f"\n    {site.code}" if site.code else "")
+    message = f"{site.op}: {builder.worded(problem)}\n  {place}" + (f"\n    {site.code}" if site.code else "")
     number = builder.checks.setdefault(message, len(builder.checks) + 1)
     passed = hlo.reduce_all(truths, list(range(truths.rank))) if truths.rank else truths
     builder.scope.status = hlo.select(passed | (status != 0), status, hlo.as_value(number, torch.int32))

@@ -90,7 +90,9 @@ def require(condition: Condition, reason: str) -> None:
         raise UnsupportedError(reason)
     if condition is not True:
         builder = current()
-        builder.guards.setdefault(condition, Guard(condition, " at ".join(filter(None, (reason, builder.site.source)))))
+        if condition not in builder.guards:
+            placed = " at ".join(filter(None, (builder.worded(reason), builder.site.source)))
+            builder.guards[condition] = Guard(condition, placed)
         if depends_on_data(condition):
             hlo.check(lambda: evaluate(condition), reason)
 
