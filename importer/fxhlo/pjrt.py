@@ -23,6 +23,8 @@ from fxhlo_maps.errors import Error
 EXACT = {"xla_allow_excess_precision": False}
 # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
 _LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# XLA's GPU back end takes any address by DLPack, and then refuses to run on one that is not a multiple of this.
+_GPU_ALIGNMENT = 16
 
 
 def find_device(choice: Any) -> Any:
@@ -33,9 +35,13 @@ def find_device(choice: Any) -> Any:
         return choice
     platform, _, index = str(choice or "").partition(":")
     try:
-        return jax.local_devices(backend=platform or None)[int(index or 0)]
-    except (RuntimeError, IndexError, ValueError) as error:
+        devices = jax.local_devices(backend=platform or None)
+    except RuntimeError as error:
         raise Error(f"there is no PJRT device {str(choice)!r}: {error}") from None
+    numbered = {str(number): device for number, device in enumerate(devices)}
+    if (index or "0") not in numbered:
+        raise Error(f"there is no PJRT device {str(choice)!r}: the numbers go from 0 to {len(devices) - 1}")
+    return numbered[index or "0"]
 
 
 @functools.cache
@@ -97,7 +103,9 @@ class Device:
             return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(_row_major(tensor)), self.device, None)
         with jax.enable_x64(True):  # or JAX would narrow 64-bit types
             if tensor.is_cuda and self.device.platform == "gpu" and tensor.numel():
-                return jax.dlpack.from_dlpack(_row_major(tensor), device=self.device)
+                tensor = _row_major(tensor)
+                aligned = tensor.clone() if tensor.data_ptr() % _GPU_ALIGNMENT else tensor
+                return jax.dlpack.from_dlpack(aligned, device=self.device)
             return jax.device_put(hlo.to_numpy(tensor), self.device)
 
     def put_copy(self, tensor: torch.Tensor) -> Any:

@@ -38,6 +38,11 @@ def test_an_unknown_back_end_lists_the_choices():
         backends.load(b"", "abacus")
 
 
+def test_a_device_number_that_is_too_high_is_explained():
+    with pytest.raises(fxhlo.Error, match="'cpu:7': the numbers go from 0 to 3"):
+        backends.load(b"", "cpu:7")
+
+
 def test_a_file_that_is_no_plugin_is_named(tmp_path):
     (tmp_path / "plugin.so").write_text("not a library")
     with pytest.raises(fxhlo.Error, match=r"cannot load the PJRT plugin .*plugin\.so"):

@@ -49,7 +49,7 @@ def test_the_sample_is_compared(fxhlo_command, exported):
 
 
 def test_a_second_run_finds_its_executable_in_the_cache(fxhlo_command, exported, monkeypatch):
-    assert fxhlo_command("run", "saved", "--cache", "cache").status == 0
+    assert fxhlo_command("run", "saved", "--cache", "cache", "--backend", "cpu").status == 0
     monkeypatch.delattr(pjrt.Device, "_compile")
     assert fxhlo_command("run", "saved", "--cache", "cache", "--backend", "cpu").out.startswith("ok ")
     fxhlo_command("run", "saved", "--cache", "cache", "--backend", "iree").assert_one_line(2, "makes none")

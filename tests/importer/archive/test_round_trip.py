@@ -244,7 +244,7 @@ def test_load_takes_a_device_and_a_cache(saved, linear, tmp_path, monkeypatch):
     expected = linear(x)
     assert_same(fxhlo.load(saved, device="cpu", cache=tmp_path / "cache")(x), expected)
     monkeypatch.delattr(pjrt.Device, "_compile")
-    assert_same(fxhlo.load(str(saved), cache=tmp_path / "cache")(x), expected)
+    assert_same(fxhlo.load(str(saved), device="cpu", cache=tmp_path / "cache")(x), expected)
     with pytest.raises(fxhlo.Error, match="no PJRT device 'abacus'"):
         fxhlo.load(saved, device="abacus")(x)
 
