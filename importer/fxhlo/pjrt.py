@@ -23,6 +23,8 @@ from fxhlo_maps.errors import Error
 EXACT = {"xla_allow_excess_precision": False}
 # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
 _LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Fusing a slice into a Triton product can abort the process. cuBLAS does the products instead.
+_NO_TRITON = {"xla_gpu_enable_triton_gemm": False}
 # XLA's GPU back end takes any address by DLPack, and then refuses to run on one that is not a multiple of this.
 _GPU_ALIGNMENT = 16
 
@@ -61,10 +63,12 @@ class Device:
         self.device = find_device(choice)
         self.cache = None if cache is None else CompilationCache(cache)
         self.is_host = self.device.platform == "cpu"
-        self._settings = EXACT | _LEAN if self.is_host else EXACT
+        self._is_cuda = "cuda" in self.device.client.platform_version
+        self.settings = EXACT | (_LEAN if self.is_host else _NO_TRITON if self._is_cuda else {})
 
     def compile(self, module: bytes) -> Any:
-        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=self._settings)
+        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=self.settings)
+        options = _with_exact_division(options) if self._is_cuda else options
         if self.cache is None:
             return self._compile(module, options)
         client, path = self.device.client, self.cache.path([module, self._toolchain().encode()])
@@ -78,7 +82,7 @@ class Device:
         """All but the module that decides the machine code. On the CPU, the topology names the processor's features."""
         topology = xla_client.get_topology_for_devices([self.device]).fingerprint()
         versions = jaxlib.__version__, self.device.client.platform_version
-        settings = self._settings, os.environ.get("XLA_FLAGS")
+        settings = self.settings, os.environ.get("XLA_FLAGS")
         return repr((versions, topology, self.device.device_kind, self.device.id, settings))
 
     def _compile(self, module: bytes, options: Any) -> Any:
@@ -126,6 +130,21 @@ class Device:
         else:
             tensor = hlo.from_numpy(np.asarray(array))
         return tensor if tensor.device == where else tensor.to(where)
+
+
+def _with_exact_division(options: Any) -> Any:
+    """On CUDA, XLA's float32 quotients are up to 2 ulp off, so `(41 * x / 41).floor()` would not be eager's.
+
+    LLVM's flag for rounding them correctly goes into a map that Python cannot set. Protocol buffers merge when their
+    bytes are joined, so it is appended as `executable_build_options.debug_options.xla_backend_extra_options`.
+    """
+
+    def field(tag: bytes, content: bytes) -> bytes:
+        return tag + bytes([len(content)]) + content
+
+    entry = field(b"\x0a", b"-nvptx-prec-divf32") + field(b"\x12", b"2")
+    appended = field(b"\x1a", field(b"\x1a", field(b"\xa2\x1f", entry)))  # the fields 3, 3 and 500
+    return xla_client.CompileOptions.ParseFromString(options.SerializeAsString() + appended)
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:

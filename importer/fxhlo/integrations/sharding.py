@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fxhlo import modules
 from fxhlo.integrations import jax_primitive
 from fxhlo.lower import RANDOM_STATE, Lowered
-from fxhlo.pjrt import EXACT, Device
+from fxhlo.pjrt import Device
 from fxhlo.signature import Slot
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError
@@ -97,7 +97,7 @@ class Mesh(Device):
             jax.ShapeDtypeStruct(each.shape, numpy_dtype(slot.dtype)) for slot, each in zip(arguments, kind.inputs)
         ]
         with jax.enable_x64(True), jax.set_mesh(self.mesh):
-            return partitioned.lower(*examples).compile(EXACT)
+            return partitioned.lower(*examples).compile(self.settings)
 
     def text(self, executable: Any) -> str:
         return executable.as_text()
