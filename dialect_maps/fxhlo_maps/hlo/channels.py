@@ -10,9 +10,12 @@ from typing import Any
 import torch
 
 from fxhlo_maps import hlo
+from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import emit
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.value import Value
+
+_FEW_PIXELS = 256  # a product adds its terms in a row, which loses digits in a long sum
 
 
 def last_order(rank: int) -> list[int]:
@@ -32,6 +35,19 @@ def any_channels_last(values: Sequence[Value]) -> bool:
         x.transposed_from and x.rank > 3 and x.transposed_from[1] == [0, x.rank - 1, *range(1, x.rank - 1)]
         for x in values
     )
+
+
+def is_global_pooling(x: Value, axes: Sequence[int]) -> bool:
+    space = x.shape[2:]
+    if not (any_channels_last([x]) and x.dtype == torch.float32 and sorted(axes) == list(range(2, x.rank))):
+        return False
+    return sizes.is_static(space) and 1 < sizes.product(space) <= _FEW_PIXELS
+
+
+def sum_pixels(x: Value) -> Value:
+    """As a product with ones. XLA's CPU back end would fuse the layers before a `reduce` into it, and run them slowly."""
+    pixels = hlo.reshape(channels_last(x), [x.shape[0], sizes.product(x.shape[2:]), x.shape[1]])
+    return hlo.dot_general(pixels, hlo.full([pixels.shape[1]], 1, x.dtype), ([1], [0]), is_exact=True)
 
 
 def pointwise(name: str, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:

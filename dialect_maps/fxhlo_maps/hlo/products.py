@@ -15,14 +15,20 @@ AxisPairs = tuple[Sequence[int], Sequence[int]]
 _PRECISIONS = {"none": "HIGHEST", "ieee": "HIGHEST", "tf32": "HIGH", "bf16": "DEFAULT"}
 
 
-def _precision() -> str:
+def _precision(is_exact: bool = False) -> str:
     """Left unstated, accelerators multiply float32 in fewer bits. Allow that only where torch has been told to."""
     # The newer setting can always be read, and `torch.set_float32_matmul_precision` writes it too.
-    return listed([f"#stablehlo<precision {_PRECISIONS[torch.backends.mkldnn.matmul.fp32_precision]}>"] * 2)
+    setting = "ieee" if is_exact else torch.backends.mkldnn.matmul.fp32_precision
+    return listed([f"#stablehlo<precision {_PRECISIONS[setting]}>"] * 2)
 
 
 def dot_general(
-    a: Value, b: Value, contract: AxisPairs, batch: AxisPairs = ((), ()), dtype: torch.dtype | None = None
+    a: Value,
+    b: Value,
+    contract: AxisPairs,
+    batch: AxisPairs = ((), ()),
+    dtype: torch.dtype | None = None,
+    is_exact: bool = False,
 ) -> Value:
     """The result has the batch axes, then the other axes of `a`, then those of `b`. Sums are kept in `dtype`."""
     if a.dtype == torch.bool:
@@ -39,7 +45,7 @@ def dot_general(
         f"lhs_contracting_dimensions = {listed(contract[0])}, rhs_contracting_dimensions = {listed(contract[1])}>"
     )
     result = TensorType(shape, dtype or a.dtype)
-    return emit("dot_general", [a, b], result, dot_dimension_numbers=numbers, precision_config=_precision())
+    return emit("dot_general", [a, b], result, dot_dimension_numbers=numbers, precision_config=_precision(is_exact))
 
 
 def matmul(a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:

@@ -48,12 +48,19 @@ def _reduction(name: str, identity: Callable[[torch.dtype], Operand]) -> Callabl
     return apply
 
 
-reduce_sum = _reduction("add", lambda dtype: 0)
+_plain_sum = _reduction("add", lambda dtype: 0)
 reduce_product = _reduction("multiply", lambda dtype: 1)
 reduce_max = _reduction("maximum", lowest)
 reduce_min = _reduction("minimum", highest)
 reduce_any = _reduction("bitwise_or", lambda dtype: False)
 reduce_all = _reduction("bitwise_and", lambda dtype: True)
+
+
+def reduce_sum(x: Value, axes: Sequence[int], keepdim: bool = False) -> Value:
+    if channels.is_global_pooling(x, axes):
+        totals = channels.sum_pixels(x)
+        return hlo.reshape(totals, [*totals.shape, *[1] * len(axes)]) if keepdim else totals
+    return _plain_sum(x, axes, keepdim)
 
 
 def reduce_window(

@@ -32,6 +32,18 @@ def test_images_stay_channels_last_and_pointwise_convolutions_are_products():
     assert counts["stablehlo.transpose"] == 4  # the input, the output and the two matrices
 
 
+@pytest.mark.parametrize(("side", "sums"), [(9, 0), (40, 1)])
+def test_global_pooling_of_a_small_image_is_a_product(side, sums):
+    convolution = nn.Conv2d(3, 4, 3)
+
+    def model(x):
+        return nn.functional.adaptive_avg_pool2d(convolution(x), 1), convolution(x).mean((-1, -2))
+
+    calls = [(torch.randn(batch, 3, side, side),) for batch in (2, 3)]
+    counts = assert_matches_eager(model, *calls, dynamic_shapes=({0: "batch"},)).op_counts()
+    assert (min(counts["stablehlo.reduce"], 1), counts["stablehlo.dot_general"]) == (sums, 1 - sums)
+
+
 def test_repeated_dead_and_cancelling_ops_leave_nothing():
     def model(x):
         x.cos()
