@@ -13,7 +13,7 @@ from tools.bench.measuring import Figures, interleaved, own_process, per_call, t
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-_ROUNDS = 9
+_ROUNDS = 15
 _kept: dict[str, Any] = {}  # in a worker: its model, its input and its function
 
 
