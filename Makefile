@@ -2,9 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+PIP_FLAGS ?=
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 DEMO := docs/examples/attention.py:example
 
 .PHONY: demo test test-all golden bench lint format
@@ -14,11 +16,11 @@ demo: $(VENV)/.installed
 	$(BIN)/fxhlo check $(DEMO) --dynamic batch,length --at batch=5,length=11
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses $(WORKERS)
+	$(PYTEST)
 
 # Adds the long sweeps and the pretrained models, which it downloads.
 test-all: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) -m ""
+	$(PYTEST) -m ""
 
 golden: $(VENV)/.installed-test
 	$(BIN)/python -m pytest tests/golden --update-golden

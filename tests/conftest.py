@@ -1,3 +1,4 @@
+import gc
 import re
 
 import jax
@@ -6,6 +7,8 @@ import torch
 
 # The models are tiny and the workers already fill the cores.
 torch.set_num_threads(1)
+# Tracing makes many objects, and each full collection walks all of torch.
+gc.set_threshold(50_000, 20, 20)
 # For the tests of sharding. Every other program runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
 

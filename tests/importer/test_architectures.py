@@ -103,6 +103,7 @@ def test_a_size_that_export_pins_is_refused():
         program(**ids(3, 5))
 
 
+@pytest.mark.slow
 def test_diffusers():
     diffusers = pytest.importorskip("diffusers")
     small = dict(block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4)

@@ -114,6 +114,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or bool(torch.version.cuda), reason="CUDA's libraries alone take more")
 def test_an_8b_llama_dumps_in_little_memory(tmp_path):
     pytest.importorskip("transformers")

@@ -66,7 +66,11 @@ def norms(x, w, bias):
 
 
 @pytest.mark.parametrize("model", [convolutions, poolings, resizings, norms])
-@pytest.mark.parametrize("shapes", [[(2, 4, 8, 7)], [(5, 4, 8, 7), (3, 4, 11, 9)]], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "shapes",
+    [[(2, 4, 8, 7)], pytest.param([(5, 4, 8, 7), (3, 4, 11, 9)], marks=pytest.mark.slow)],
+    ids=["static", "dynamic"],
+)
 def test_image_ops(model, shapes):
     assert_gradients_match(model, *(doubles(shape, (4, 2, 3, 2), (4,)) for shape in shapes))
 
