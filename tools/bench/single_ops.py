@@ -88,7 +88,10 @@ def _times(case: Case, inputs: tuple[Tensor, ...]) -> dict[str, float]:
     }
     for name in ("fxhlo", "naive"):
         verify(calls[name](), calls["eager"]())
-    return interleaved({name: functools.partial(per_call, work, 0.01) for name, work in calls.items()}, 7)
+    timers = {name: functools.partial(per_call, work, 0.01) for name, work in calls.items()}
+    # Eager's threads spin for a while after a call, which would slow whichever came next.
+    eager = interleaved({"eager": timers.pop("eager")}, 7)
+    return eager | interleaved(timers, 7)
 
 
 def measure_ops(call: argparse.Namespace) -> Figures:
