@@ -18,9 +18,13 @@ MEASURES = {
 }
 
 
+def _three_digits(value: float) -> str:
+    return f"{float(f'{value:.3g}'):g}"
+
+
 def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def cell(value: Any) -> str:
-        return "–" if value is None else f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)  # noqa: RUF001
+        return "–" if value is None else _three_digits(value) if isinstance(value, float) else str(value)  # noqa: RUF001
 
     return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (head, ["---"] * len(head), *rows)) + "\n"
 
@@ -100,7 +104,8 @@ def draw(models: Figures, path: Path) -> None:
         for index, tool in enumerate(tools):
             heights = [each[tool].get(measure, float("nan")) * unit for each in models.values()]
             places = [row + (index - (len(tools) - 1) / 2) * 0.2 for row in range(len(models))]
-            axes.bar_label(axes.barh(places, heights, 0.2, color=colours[tool], label=tool), fmt=" %.3g", fontsize=7)
+            bars = axes.barh(places, heights, 0.2, color=colours[tool], label=tool)
+            axes.bar_label(bars, fmt=lambda value: f" {_three_digits(value)}", fontsize=7)
         axes.set(title=title, yticks=range(len(models)), yticklabels=list(models), ylim=(len(models) - 0.5, -0.5))
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
