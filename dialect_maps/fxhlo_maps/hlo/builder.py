@@ -18,9 +18,12 @@ from jax.interpreters import mlir
 
 from fxhlo_maps.hlo.dtypes import NARROWER, TensorType
 from fxhlo_maps.hlo.sizes import Condition, plain
-from fxhlo_maps.hlo.value import Value
+from fxhlo_maps.hlo.value import Recipe, Value
 
 _current: ContextVar[Builder] = ContextVar("builder")
+# A quotient is followed only so far, and not into a sum of products, so that making a value again costs little.
+_STEPS_FOLLOWED = 32
+_SUMS = frozenset(("dot_general", "convolution", "fft", "cholesky", "triangular_solve"))
 
 
 class Guard(NamedTuple):
@@ -202,6 +205,12 @@ def emit(name: str, operands: Sequence[Value], result: TensorType, **attributes:
             return layer[key]
     (value,) = emit_many(name, operands, [result], **attributes)
     made[key] = value
+    if value.dtype.is_floating_point and name not in _SUMS:
+        steps = max([operand.recipe.steps + 1 for operand in operands if operand.recipe], default=0)
+        if 0 < steps <= _STEPS_FOLLOWED:
+            value.recipe = Recipe(name, operands, attributes, steps)
+        elif name == "divide":
+            value.recipe = Recipe(name, [Value(operand.handle, *operand.type) for operand in operands], attributes, 0)
     return value
 
 

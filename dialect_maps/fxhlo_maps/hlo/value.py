@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -29,13 +29,22 @@ def _comparison(direction: str) -> Any:
     return lambda self, other: hlo.compare(self, other, direction)
 
 
+class Recipe(NamedTuple):
+    """The op that made a quotient, or a value that follows on one. See quotients.py."""
+
+    name: str
+    operands: Sequence[Value]
+    attributes: Mapping[str, Any]
+    steps: int  # the most ops between a division and this
+
+
 class Value:
     """Operators broadcast, but never promote: two values must share a dtype, and a number takes that dtype.
 
     `/` is StableHLO's division, which truncates integers.
     """
 
-    __slots__ = ("broadcast_from", "dtype", "handle", "quotient_of", "reshaped_from", "shape", "transposed_from")
+    __slots__ = ("broadcast_from", "dtype", "handle", "recipe", "reshaped_from", "shape", "transposed_from")
     _op_priority = 100  # makes `size * value` ours rather than sympy's
     __array_ufunc__ = None  # and likewise for NumPy's scalars
 
@@ -47,8 +56,7 @@ class Value:
         self.reshaped_from: Value | None = None
         self.transposed_from: tuple[Value, list[int]] | None = None
         self.broadcast_from: tuple[Value, list[int]] | None = None
-        # The dividend and the divisor, so that an op that needs the last digit can divide again with more care.
-        self.quotient_of: tuple[Value, Value] | None = None
+        self.recipe: Recipe | None = None
 
     @property
     def rank(self) -> int:

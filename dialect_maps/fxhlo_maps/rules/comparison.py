@@ -8,14 +8,13 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.registry import elementwise, rule
-from fxhlo_maps.rules.floats import settled
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def _comparison(direction: str) -> Callable[[Value, Value], Value]:
     def compare(x: Value, y: Value) -> Value:
-        return hlo.compare(settled(x), settled(y), direction)
+        return hlo.compare(hlo.settled(x), hlo.settled(y), direction)
 
     return compare
 

@@ -8,7 +8,6 @@ from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.registry import rule
 from fxhlo_maps.rules.complex import as_pairs, from_pairs
-from fxhlo_maps.rules.floats import settled
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -22,7 +21,7 @@ def same(x: Value) -> Value:
 
 @rule(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type)
 def convert(x: Value, *target: Any, copy: bool = False, out: TensorType) -> Value:
-    return (settled(x) if hlo.is_integer(out.dtype) else x).to(out.dtype)
+    return (hlo.settled(x) if hlo.is_integer(out.dtype) else x).to(out.dtype)
 
 
 @rule(aten.copy, promote="source")

@@ -8,7 +8,6 @@ from fxhlo_maps import hlo
 from fxhlo_maps.calling import number_type
 from fxhlo_maps.hlo import Operand, Scalar, Size, TensorType, Value, sizes
 from fxhlo_maps.registry import rule
-from fxhlo_maps.rules.floats import exact_quotient
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -69,7 +68,7 @@ def spaced_powers(start: Operand, end: Operand, steps: Size, base: float, *, out
 def _spaced(start: Value, end: Value, steps: Size) -> Value:
     """Each half counts from its own end, as in eager, so that both ends are exact."""
     index = hlo.arange(steps)
-    step = exact_quotient(end - start, hlo.as_value(sizes.maximum(steps - 1, 1), start.dtype))
+    step = hlo.exact_quotient(end - start, hlo.as_value(sizes.maximum(steps - 1, 1), start.dtype))
     rising, falling = start + step * index.to(start.dtype), end - step * (steps - 1 - index).to(start.dtype)
     return hlo.select(index < sizes.maximum(sizes.floor_divide(steps, 2), 1), rising, falling)
 

@@ -5,7 +5,7 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.registry import elementwise
-from fxhlo_maps.rules.floats import copy_sign, exact_quotient, truncate
+from fxhlo_maps.rules.floats import copy_sign, truncate
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -25,12 +25,9 @@ def divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     if rounding_mode == "trunc" and x.dtype.is_floating_point:
-        return truncate(exact_quotient(x, y))
+        return truncate(hlo.exact_quotient(x, y))
     _check_divisor(y)
-    quotient = x / y
-    if x.dtype.is_floating_point:
-        quotient.quotient_of = x, y
-    return quotient
+    return x / y
 
 
 @elementwise(aten.floor_divide, widen="for_scalars")
@@ -41,7 +38,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     if not x.dtype.is_floating_point:
         return x / y - overshoots
     # Whole but for rounding, which eager settles downwards at a half.
-    quotient = exact_quotient(x - rest, y) - overshoots
+    quotient = hlo.exact_quotient(x - rest, y) - overshoots
     whole = hlo.floor(quotient)
     whole = hlo.select(quotient - whole > 0.5, whole + 1, whole)
     return hlo.select(y == 0, x / y, copy_sign(whole, x / y))
@@ -61,7 +58,7 @@ def _signs_differ(rest: Value, y: Value) -> Value:
 @elementwise(aten.fmod, prims.fmod)
 def fmod(x: Value, y: Value) -> Value:
     _check_divisor(y)
-    return hlo.remainder(x, y)
+    return hlo.remainder(hlo.settled(x), hlo.settled(y))
 
 
 @elementwise(aten.gcd, prims.gcd)

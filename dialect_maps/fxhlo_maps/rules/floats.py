@@ -13,12 +13,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 @elementwise(aten.floor, prims.floor, widen=False)
 def floor(x: Value) -> Value:
-    return hlo.floor(settled(x)) if x.dtype.is_floating_point else x
+    return hlo.floor(hlo.settled(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.ceil, prims.ceil, widen=False)
 def ceil(x: Value) -> Value:
-    return hlo.ceil(settled(x)) if x.dtype.is_floating_point else x
+    return hlo.ceil(hlo.settled(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.trunc, prims.trunc, widen=False)
@@ -28,12 +28,12 @@ def truncate(x: Value) -> Value:
 
 @elementwise(aten.frac, widen=False)
 def fraction(x: Value) -> Value:
-    return settled(x) - truncate(x)
+    return hlo.settled(x) - truncate(x)
 
 
 @elementwise(aten.round.default, prims.round, widen=False)
 def round_half_even(x: Value) -> Value:
-    return hlo.round_half_even(settled(x)) if x.dtype.is_floating_point else x
+    return hlo.round_half_even(hlo.settled(x)) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.round.decimals)
@@ -43,21 +43,8 @@ def round_to_decimals(x: Value, *, decimals: int, out: TensorType) -> Value:
     # Eager keeps the power of ten in the tensor's own dtype.
     scale = hlo.widen(hlo.as_value(10.0 ** abs(decimals) if abs(decimals) < 309 else math.inf, out.dtype))
     if decimals < 0:
-        return hlo.round_half_even(exact_quotient(x, scale)) * scale
-    return exact_quotient(hlo.round_half_even(x * scale), scale)
-
-
-def exact_quotient(x: Value, y: Value) -> Value:
-    """`x / y` correctly rounded, for where the last digit decides the result.
-
-    XLA multiplies by the reciprocal of a divisor that is constant or broadcast, which makes 41 / 41 less than 1.
-    """
-    return x / hlo.select(hlo.is_nan(x), x, y)
-
-
-def settled(x: Value) -> Value:
-    """`x` for an op that rounds or compares it, where a quotient's last digit can change the whole result."""
-    return exact_quotient(*x.quotient_of) if x.quotient_of else x
+        return hlo.round_half_even(hlo.exact_quotient(x, scale)) * scale
+    return hlo.exact_quotient(hlo.round_half_even(x * scale), scale)
 
 
 @elementwise(aten.sign, prims.sign, widen=False)

@@ -189,6 +189,30 @@ def test_half_precision_is_computed_in_float32():
         assert all("convert" in line or "negate" in line for line in narrow), narrow
 
 
+@pytest.mark.parametrize("shapes", [None, ({0: "n"},)])
+def test_a_whole_quotient_stays_whole_through_views_and_arithmetic(shapes):
+    def function(x):
+        q = x / 41
+        later = q.t(), q[1:, ::2], torch.cat([q, q]), q * 2, q - 1, q.clamp(min=0), q / 41 * 41, q.double()
+        return [each.long() for each in later], q % 1, q // 1, x[:, :1].repeat(1, 41).mean(1).floor()
+
+    assert_matches_eager(function, (torch.arange(-20.0, 20).view(4, 10) * 41,), dynamic_shapes=shapes, rtol=0, atol=0)
+
+
+def test_other_divisions_stay_plain_however_many():
+    def function(x):
+        for _ in range(500):
+            x = x / 1.001
+        return x.floor()
+
+    assert assert_matches_eager(function, (torch.tensor([10.0]),)).op_counts()["stablehlo.select"] < 40
+    assert fxhlo.export(torch.div, (torch.ones(2), torch.ones(2))).op_counts() == {"stablehlo.divide": 1}
+
+
+def test_rsqrt_on_the_cpu_is_eagers_to_the_last_digit():
+    assert_matches_eager(torch.rsqrt, (torch.rand(1000),), options={"device": "cpu"}, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.float64], ids=str)
 @pytest.mark.parametrize("divisor", [41, 49])  # their reciprocals round down, in float32 and in float64
 def test_a_whole_quotient_stays_whole_when_rounded_or_compared(dtype, divisor):
