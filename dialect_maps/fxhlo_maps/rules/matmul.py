@@ -25,7 +25,10 @@ def matmul(a: Value, b: Value) -> Value:
 @rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def add_product(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar, out: TensorType) -> Value:
     total = wide_product(a, b)
-    total = total if hlo.is_number(alpha, 1) else total * hlo.as_value(alpha, total.dtype)
+    if hlo.is_number(alpha, 0) and a.rank == 2 and a.dtype in (torch.float32, torch.float64):
+        total = hlo.full_like(total, 0)  # eager's BLAS skips the product, and so discards NaN
+    elif not hlo.is_number(alpha, 1):
+        total *= hlo.as_value(alpha, total.dtype)
     if not hlo.is_number(beta, 0):  # a beta of 0 also discards NaN
         bias = bias.to(total.dtype)
         total += bias if hlo.is_number(beta, 1) else bias * hlo.as_value(beta, total.dtype)
@@ -37,4 +40,4 @@ def linear(x: Value, weight: Value, bias: Value | None, *, out: TensorType) -> V
     """As one plain matrix product, the form for which back ends have their fastest kernels."""
     rows = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
     total = hlo.reshape(wide_product(rows, hlo.transpose(weight, reversed(range(weight.rank)))), out.shape)
-    return (total if bias is None else total + bias.to(total.dtype)).to(out.dtype)
+    return hlo.reshape(total if bias is None else total + bias.to(total.dtype), out.shape).to(out.dtype)

@@ -23,6 +23,8 @@ def _span(size: Size, start: Size | None, end: Size | None, step: Size) -> tuple
             return 0 if bound == 0 else size if sizes.known(bound >= _TO_THE_END) else sizes.minimum(bound, size)
         return sizes.minimum(sizes.maximum(sizes.from_end(bound, size), 0), size)
 
+    if isinstance(step, int):
+        hlo.require(step <= _TO_THE_END, "eager's own arithmetic overflows for a step beyond 2**62")
     first, last = clamped(start or 0), size if end is None else clamped(end)
     return first, sizes.ceil_divide(last if first == 0 else sizes.maximum(sizes.plain(last - first), 0), step)
 

@@ -20,16 +20,21 @@ def reshape(x: Value, *shape: Any, out: TensorType) -> Value:
 
 
 @rule(aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.squeeze_copy.dims, prims.squeeze)
-def squeeze(x: Value, axes: Axes) -> Value:
+def squeeze(x: Value, axes: Axes, *, out: TensorType) -> Value:
+    dropped = [axis for axis in axes if x.shape[axis] == 1]
+    if x.rank - len(dropped) > len(out.shape):  # torch also dropped a size such as `n - 4` that was 1 in the example
+        dropped = [axis for axis in axes if hlo.traced_as_one(x.shape[axis])]
     for axis in axes:
-        if sizes.is_symbolic(x.shape[axis]):
+        if axis in dropped:
+            hlo.require(sizes.equal(x.shape[axis], 1), "squeeze would keep this axis and change the rank")
+        else:
             hlo.require(sizes.unequal(x.shape[axis], 1), "squeeze would drop this axis and change the rank")
-    return hlo.squeeze(x, [axis for axis in axes if x.shape[axis] == 1])
+    return hlo.squeeze(x, dropped)
 
 
 @rule(aten.squeeze.default, aten.squeeze_copy.default)
-def squeeze_all(x: Value, axes: ReducedAxes) -> Value:
-    return squeeze(x, axes)
+def squeeze_all(x: Value, axes: ReducedAxes, *, out: TensorType) -> Value:
+    return squeeze(x, axes, out=out)
 
 
 @rule(aten.expand, aten.expand_copy, aten.expand_as, aten.broadcast_to)

@@ -119,3 +119,19 @@ def test_numbers_read_from_tensors_index_without_a_measured_size():
 
     program = assert_matches_eager(function, *[(torch.randn(5, 3), torch.tensor(at)) for at in (1, 3, 0)])
     assert all(slot.role != "size" for slot in program.signature.arguments)
+
+
+@pytest.mark.parametrize("shapes", [None, ({0: "n"},)])
+def test_slices_with_the_largest_bounds(shapes):
+    x = torch.arange(5)
+    assert_matches_eager(lambda x: (x[-(2**62) :: 2**62], x[1 : 2**63 - 1 : 2**40]), (x,), dynamic_shapes=shapes)
+    with pytest.raises(fxhlo.UnsupportedError, match="overflows"):
+        fxhlo.export(lambda x: x[:: 2**63 - 1], (x,), dynamic_shapes=shapes)
+
+
+def test_squeezing_a_symbolic_size_that_was_one():
+    shapes = ({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},)
+    calls = [(torch.randn(size),) for size in ((5, 3), (4, 2))]
+    program = assert_matches_eager(lambda x: x[3::2].squeeze(0), *calls, dynamic_shapes=shapes)
+    with pytest.raises(fxhlo.InputError):
+        program(torch.randn(6, 3))

@@ -24,3 +24,14 @@ def test_a_batch_of_products_of_any_size():
     calls = [(torch.randn(4), torch.randn(n, 3, 2), torch.randn(n, 2, 4)) for n in (5, 2)]
     shapes = None, {0: "n"}, {0: "n"}
     assert_matches_eager(lambda bias, a, b: bias.addbmm(a, b, beta=2, alpha=-0.5), *calls, dynamic_shapes=shapes)
+
+
+def test_an_alpha_of_zero_discards_the_product():
+    def products(bias, a):
+        return bias.addmm(a, a, alpha=0), bias.addmv(a, bias, alpha=0, beta=2)
+
+    assert_matches_eager(products, (torch.randn(2), torch.full((2, 2), torch.nan)))
+
+
+def test_a_vector_takes_a_bias_that_is_a_row():
+    assert_matches_eager(torch.nn.functional.linear, (torch.randn(3), torch.randn(2, 3), torch.randn(1, 2)))
