@@ -7,19 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from jax.extend.mlir.dialects import stablehlo
 
 from fxhlo import modules, pjrt
 from fxhlo.integrations import interpreter, iree
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
-from fxhlo_maps.hlo.builder import new_context
 
 __all__ = ["load", "run"]
 
 Loaded = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _LOADERS = {"interpreter": interpreter.load, "iree": iree.load}
-_HOST = torch.device("cpu")
 
 
 def run(module: bytes | str, arrays: Sequence[np.ndarray], backend: Any = None) -> list[np.ndarray]:
@@ -33,25 +30,32 @@ def run(module: bytes | str, arrays: Sequence[np.ndarray], backend: Any = None) 
 
 def load(module: bytes | str, backend: Any = None) -> Loaded:
     """Like `run`, but compiles once and gives a function of the arrays."""
-    artifact = module if isinstance(module, bytes) else modules.portable(modules.parse(module))
+    artifact = module if isinstance(module, bytes) else modules.portable(_read(module))
     if callable(backend):
         return lambda arrays: _as_arrays(backend(artifact, list(arrays)))
     if backend in _LOADERS:
-        parsed = stablehlo.deserialize_portable_artifact(new_context(), artifact)
+        parsed = _read(artifact)
         return _LOADERS[backend](parsed, _result_dtypes(parsed))
     device = device_for(backend)
-    try:
-        executable = device.compile(artifact)
-    except RuntimeError as error:
-        if "tensor<?" not in str(error) and "x?x" not in str(error):
-            raise
-        raise Error("XLA compiles only static shapes; fix the sizes with Program.specialize first") from error
+    kind = modules.main_of(_read(artifact)).attributes["function_type"].value
+    if not all(tensor.has_static_shape for tensor in (*kind.inputs, *kind.results)):
+        raise Error("XLA compiles only static shapes; fix the sizes with Program.specialize first")
+    executable = device.compile(artifact)
 
     def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = device.run(executable, [device.put(hlo.from_numpy(np.asarray(array))) for array in arrays])
-        return [hlo.to_numpy(device.get(result, _HOST)) for result in results]
+        return [hlo.to_numpy(device.get(result, pjrt.HOST)) for result in results]
 
     return call
+
+
+def _read(module: bytes | str) -> Any:
+    try:
+        parsed = modules.from_portable(module) if isinstance(module, bytes) else modules.parse(module)
+        modules.main_of(parsed)
+    except (KeyError, ValueError, modules.MLIRError) as error:
+        raise Error(f"expected a module with a @main, as a StableHLO portable artifact or as text: {error}") from None
+    return parsed
 
 
 def _as_arrays(results: Any) -> list[np.ndarray]:

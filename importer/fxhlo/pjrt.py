@@ -19,14 +19,23 @@ from fxhlo.modules import without_quantized_types
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
+HOST = torch.device("cpu")
 # XLA would otherwise skip the rounding in float32 -> bfloat16 -> float32, which eager performs.
 EXACT = {"xla_allow_excess_precision": False}
-# XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
-_LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_ON_CPU = {
+    # Its `rsqrt` would otherwise refine the processor's estimate, which is both slower and less exact than dividing.
+    "xla_cpu_enable_platform_dependent_math": False,
+    # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # This turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
+    "xla_disable_hlo_passes": "scatter_expander",
+}
 # Fusing a slice into a Triton product can abort the process. cuBLAS does the products instead.
 _NO_TRITON = {"xla_gpu_enable_triton_gemm": False}
 # XLA's GPU back end takes any address by DLPack, and then refuses to run on one that is not a multiple of this.
 _GPU_ALIGNMENT = 16
+# Its CPU back end copies what lies at a worse address than this, at which torch allocates.
+_HOST_ALIGNMENT = 64
 
 
 def find_device(choice: Any) -> Any:
@@ -58,15 +67,33 @@ def plugin_device(path: str) -> Any:
         raise Error(f"cannot load the PJRT plugin {path}: {error}") from None
 
 
+class Executable:
+    def __init__(self, loaded: Any) -> None:
+        self.loaded = loaded
+        self._makers: list[Any] | None = None
+
+    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
+        results = self.loaded.execute_sharded(arguments)
+        if self._makers is not None:
+            return results.consume_with_handlers(self._makers)
+        # Working out a result's type costs as much as running a small module, so only the first call does it.
+        arrays = [shards[0] for shards in results.disassemble_into_single_device_arrays()]
+        self._makers = [_jax.array_result_handler(x.aval, x.sharding, True, _skip_checks=True) for x in arrays]
+        return arrays
+
+
 class Device:
     def __init__(self, choice: Any, cache: str | os.PathLike[str] | None = None) -> None:
         self.device = find_device(choice)
         self.cache = None if cache is None else CompilationCache(cache)
         self.is_host = self.device.platform == "cpu"
         self._is_cuda = "cuda" in self.device.client.platform_version
-        self.settings = EXACT | (_LEAN if self.is_host else _NO_TRITON if self._is_cuda else {})
+        self.settings = EXACT | (_ON_CPU if self.is_host else _NO_TRITON if self._is_cuda else {})
 
     def compile(self, module: bytes) -> Any:
+        return Executable(self._load(module))
+
+    def _load(self, module: bytes) -> Any:
         options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=self.settings)
         options = _with_exact_division(options) if self._is_cuda else options
         if self.cache is None:
@@ -94,23 +121,35 @@ class Device:
             raise Error(f"the module has a custom call that this device does not implement: {error}") from None
 
     def text(self, executable: Any) -> str:
-        return executable.hlo_modules()[0].to_string()
+        return executable.loaded.hlo_modules()[0].to_string()
 
     def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
-        return [shards[0] for shards in executable.execute_sharded(arguments).disassemble_into_single_device_arrays()]
+        return executable(arguments)
 
     def put(self, tensor: torch.Tensor) -> Any:
         """The tensor on this device. It shares the tensor's memory if that is on the device, row-major and aligned."""
         if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         if self.is_host and tensor.is_cpu and tensor.numel():
-            return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(_row_major(tensor)), self.device, None)
+            return self.view(_row_major(tensor))
         with jax.enable_x64(True):  # or JAX would narrow 64-bit types
             if tensor.is_cuda and self.device.platform == "gpu" and tensor.numel():
                 tensor = _row_major(tensor)
                 aligned = tensor.clone() if tensor.data_ptr() % _GPU_ALIGNMENT else tensor
                 return jax.dlpack.from_dlpack(aligned, device=self.device)
             return jax.device_put(hlo.to_numpy(tensor), self.device)
+
+    def can_view(self, tensor: torch.Tensor) -> bool:
+        """Whether `view` takes the tensor as it is."""
+        is_dense = tensor.is_cpu and tensor.numel() > 0 and tensor.stride() == _row_major(tensor).stride()
+        return self.is_host and is_dense and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+
+    def view(self, tensor: torch.Tensor) -> Any:
+        """An array in the tensor's own memory, provided that its address `is_aligned`."""
+        return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(tensor), self.device, None)
+
+    def is_aligned(self, address: int) -> bool:
+        return address % _HOST_ALIGNMENT == 0
 
     def put_copy(self, tensor: torch.Tensor) -> Any:
         """The tensor in memory that the device owns, which is all that XLA will update in place."""
@@ -125,11 +164,12 @@ class Device:
         """Waits for the array, and takes over its memory if it is already where it is wanted."""
         if self.is_host:
             tensor = from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array))
-        elif where.type == "cuda" and self.device.platform == "gpu":
+            return tensor if where == HOST else tensor.to(where)
+        if where.type == "cuda" and self.device.platform == "gpu":
             tensor = from_dlpack(array)
         else:
             tensor = hlo.from_numpy(np.asarray(array))
-        return tensor if tensor.device == where else tensor.to(where)
+        return tensor.to(where)
 
 
 def _with_exact_division(options: Any) -> Any:

@@ -12,8 +12,9 @@ import torch
 from fxhlo import data_checks, guards, modules
 from fxhlo.lower import Lowered
 from fxhlo.narrowing import fitted
-from fxhlo.pjrt import Device
-from fxhlo.signature import WEIGHT_ROLES, Slot
+from fxhlo.pjrt import HOST, Device
+from fxhlo.repeats import Repeat, is_plain
+from fxhlo.signature import Slot
 from fxhlo.tying import overlap
 from fxhlo.weights import Store
 from fxhlo_maps.errors import InputError
@@ -21,7 +22,6 @@ from fxhlo_maps.hlo import sizes
 
 EXECUTABLES_KEPT = 64
 _CALLS_KEPT = 1024
-_HOST = torch.device("cpu")
 
 
 class BoundedCache:
@@ -72,8 +72,8 @@ class Runtime:
         wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
         self._narrowed = [(position, wide[name]) for position, (name, _) in enumerate(self._outputs) if wide.get(name)]
         self._is_dynamic = any(slot.role == "size" or slot.shape_label for slot in rest)
-        self._is_plain = _is_plain(lowered)
-        self._last_plain_call: tuple[Any, Any] = None, None  # the kinds of its arguments, and its executable
+        self._is_plain = is_plain(lowered)
+        self._repeat: Repeat | None = None
 
     @functools.cached_property
     def device(self) -> Device:
@@ -85,28 +85,22 @@ class Runtime:
             return modules.to_bytes(self.lowered.module)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        kinds, executable = self._last_plain_call
-        if executable and not kwargs and kinds == _kinds(args):
-            return self._repeat(executable, args)
+        if (repeat := self._repeat) and not kwargs and repeat.fit(*args):
+            with self.lock:
+                weights = self.store.arrays(self.device).copy()
+            return self.lowered.structure.unflatten(repeat(weights, args))
         inputs, values, key = self.bind(args, kwargs)
         # State is one value, and a call consumes it. Calls of a program without state may overlap.
         with self.lock if self.store.state else contextlib.nullcontext():
             arrays, values, key = self.device_arguments(inputs, values, key)
             executable = self.executables.get(key, lambda: self._compile(values))
             if self._is_plain and not kwargs:
-                self._last_plain_call = _kinds(args), executable
+                self._repeat = Repeat(self.device, executable, args)
             results = self.device.run(executable, arrays)
             self.store.carry_over(results)
-            if self._has_status and (status := self.device.get(results[-1], _HOST).item()):
+            if self._has_status and (status := self.device.get(results[-1], HOST).item()):
                 data_checks.raise_failed_check(self.lowered.module, status)
             return self._deliver(inputs, results)
-
-    def _repeat(self, executable: Any, args: Sequence[torch.Tensor]) -> Any:
-        """A plain program, called like last time, has nothing to check. For a small one that is most of the cost."""
-        device, where = self.device, args[0].device if args else _HOST
-        with self.lock:
-            arrays = [*self.store.arrays(device), *map(device.put, args)]
-        return self.lowered.structure.unflatten([device.get(each, where) for each in device.run(executable, arrays)])
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], guards.Sizes, Hashable]:
         """The checked inputs by name, the sizes that they give, and what tells their executable from others."""
@@ -140,9 +134,7 @@ class Runtime:
             arrays = [*self.store.arrays(self.device)]
         arrays += [
             put(
-                fitted(
-                    slot, inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name], device=_HOST)
-                )
+                fitted(slot, inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name], device=HOST))
             )
             for slot in self._inputs
         ]
@@ -151,7 +143,7 @@ class Runtime:
         for index, symbol in self._measured:
             stage = self.executables.get((index, key), functools.partial(self._compile, values, index))
             (count,) = self.device.run(stage, arrays + self._size_arrays(values))
-            values = {**values, symbol: self.device.get(count, _HOST).item()}
+            values = {**values, symbol: self.device.get(count, HOST).item()}
             guards.check_sizes(self.signature, values, {symbol.name: "measured from the data"})
             key = self._key(values)
         return arrays + self._size_arrays(values), values, key
@@ -159,7 +151,7 @@ class Runtime:
     def _size_arrays(self, values: guards.Sizes) -> list[Any]:
         """A size that is not measured yet is not read either."""
         numbers = [sizes.substituted(slot.number, values) for slot in self._extra_sizes]
-        tensors = [torch.tensor(number if isinstance(number, int) else 0, device=_HOST) for number in numbers]
+        tensors = [torch.tensor(number if isinstance(number, int) else 0, device=HOST) for number in numbers]
         return list(map(self.device.put, map(fitted, self._extra_sizes, tensors)))
 
     def static_module(self, values: guards.Sizes, only_result: int | None = None) -> bytes:
@@ -187,11 +179,11 @@ class Runtime:
 
     def _deliver(self, inputs: Mapping[str, Any], results: Sequence[Any]) -> Any:
         get, fixed = self.device.get, self.lowered.fixed_outputs
-        where = next((x.device for x in inputs.values() if isinstance(x, torch.Tensor)), _HOST)
+        where = next((x.device for x in inputs.values() if isinstance(x, torch.Tensor)), HOST)
         outputs = [
             fixed[name]
             if index is None
-            else get(results[index], _HOST).item()
+            else get(results[index], HOST).item()
             if index in self._numbers
             else get(results[index], where)
             for name, index in self._outputs
@@ -212,18 +204,6 @@ def _kinds(given: Sequence[Any]) -> Hashable:
             (x.shape, x.dtype, x.layout, x.is_meta) if isinstance(x, torch.Tensor) else x if type(x) is int else None
             for x in given
         ]
-    )
-
-
-def _is_plain(lowered: Lowered) -> bool:
-    """Whether tensors go in and come out just as they are, with no state and no condition beyond their kinds."""
-    signature, structure = lowered.signature, lowered.structure
-    inputs = [slot for slot in signature.arguments if slot.role not in WEIGHT_ROLES]
-    return (
-        lowered.input_rules == guards.InputRules()
-        and [slot.name for slot in inputs] == list(structure.parameters)
-        and [slot.name for slot in signature.results] == structure.output_names()
-        and all(slot.number is None and slot.narrowed_from is None for slot in (*inputs, *signature.results))
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -165,6 +165,13 @@ def storage_identity(tensor: torch.Tensor) -> int:
 def edit_count(tensor: torch.Tensor) -> int:
     """Grows with each in-place write. Tensors made in inference mode keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def likeness_test(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells, in one call to C++, whether its arguments equal these tensors in all but their values and addresses."""
+    test = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    count = len(examples)
+    return lambda *given: len(given) == count and test(*given)
 
 
 class ShapeSandbox:

@@ -33,6 +33,13 @@ def test_a_module_may_be_text():
     assert backends.run(program.text(), [np.array([1, 2], np.float32)])[0].tolist() == [-1, -2]
 
 
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"])
+@pytest.mark.parametrize("junk", [b"", b"\x00junk", "not MLIR"])
+def test_what_is_no_module_is_explained(junk, backend):
+    with pytest.raises(fxhlo.Error, match="expected a module with a @main"):
+        backends.load(junk, backend)
+
+
 def test_an_unknown_back_end_lists_the_choices():
     with pytest.raises(fxhlo.Error, match=r"(?s)no PJRT device 'abacus'.*interpreter"):
         backends.load(b"", "abacus")

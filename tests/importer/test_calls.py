@@ -109,6 +109,26 @@ def test_inputs_are_read_by_value_whatever_their_layout():
         assert_same(program(x), x.detach() + 1)
 
 
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+def test_a_repeated_call_sees_new_values_and_gives_new_results(offset):
+    program = fxhlo.export(lambda x: (x, x + 1), (torch.ones(4),))
+    buffers = [torch.zeros(5)[offset : offset + 4] for _ in range(2)]
+    results = [program(buffers[step // 3 % 2].fill_(step)) for step in range(9)]
+    assert [(same.tolist(), more.tolist()) for same, more in results] == [([n] * 4, [n + 1] * 4) for n in range(9)]
+
+
+def test_a_repeated_call_notices_another_view_of_the_same_memory():
+    x = torch.randn(3, 3, dtype=torch.complex64)
+    program = fxhlo.export(lambda x: x + 1, (x,))
+    for view in (x.t(), x.conj(), torch._neg_view(x), x[0].expand(3, 3), x.detach().requires_grad_()):
+        for each in (x, x, view, view):
+            assert_same(program(each), each.detach() + 1)
+    for wrong in ((x[:2],), (x.view(torch.float64),), (x.to("meta"),), (x, x), (), (3,)):
+        program(x), program(x)
+        with pytest.raises(fxhlo.InputError):
+            program(*wrong)
+
+
 def test_one_tensor_given_twice_is_still_two_inputs():
     x = torch.randn(3)
     assert_same(fxhlo.export(lambda a, b: a - 2 * b, (x, x))(x, x + 1), x - 2 * (x + 1))
@@ -138,13 +158,15 @@ def test_arguments_are_weights_then_inputs_and_tied_weights_appear_once():
 
 def test_weights_go_to_the_device_once_and_again_only_when_changed(monkeypatch):
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
-    program, moved, put = fxhlo.export(model, (x,)), [], pjrt.Device.put
-    monkeypatch.setattr(pjrt.Device, "put", lambda self, tensor: moved.append(tensor.shape) or put(self, tensor))
+    program, moved, put = fxhlo.export(model, (x,)), [], pjrt.Device.put_weight
+    monkeypatch.setattr(
+        pjrt.Device, "put_weight", lambda *args, **kwargs: moved.append(args[1]) or put(*args, **kwargs)
+    )
     program(x), program(x)
-    assert moved == [(2, 3), (2,), (4, 3), (4, 3)]
+    assert moved == ["weight", "bias"]
     nn.init.ones_(model.bias)
     assert_same(program(x), model(x).detach())
-    assert moved[4:] == [(2,), (4, 3)]
+    assert moved[2:] == ["bias"]
 
 
 def test_device_option():

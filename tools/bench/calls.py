@@ -2,8 +2,12 @@
 
 import argparse
 import functools
+import itertools
+import re
 import runpy
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 import torch
@@ -36,21 +40,37 @@ def measure_decoding(call: argparse.Namespace) -> Figures:
 
     seconds = interleaved({"fxhlo": lambda: step_time(program), "eager": lambda: step_time(decoder)}, 5)
     runtime = program._runtime
-    memory = runtime.executables.get(runtime.bind((), steps[0])[2], lambda: None).get_compiled_memory_stats()
+    memory = runtime.executables.get(runtime.bind((), steps[0])[2], lambda: None).loaded.get_compiled_memory_stats()
     return {
         "tokens_per_second": {tool: 1 / step for tool, step in seconds.items()},
         "state_bytes": sum(program.weights[name].nbytes for name in program.signature.state),
         "updated_in_place_bytes": memory.alias_size_in_bytes,
         "scratch_bytes": memory.temp_size_in_bytes,
+        "copies": _copies(program, program.compiled_text(**steps[0])),
     }
+
+
+def _copies(program: fxhlo.Program, compiled: str) -> int:
+    """How many ops copy or transpose something with the axes of a weight matrix or of a layer's cache."""
+
+    def axes(shape: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(sorted(size for size in map(int, shape) if size > 1))
+
+    held = {axes(slot.shape) for slot in program.signature.arguments if slot.role in ("parameter", "buffer")}
+    moved = [axes(shape.split(",")) for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled)]
+    return sum(len(shape) > 1 and shape in held for shape in moved)
 
 
 def measure_overhead(call: argparse.Namespace) -> Figures:
     """Seconds for one call of `x + 1` on 16 numbers, up to the finished result."""
     x = torch.ones(16, device=call.device)
     program, jitted, array = fxhlo.export(lambda x: x + 1, (x,)), jax.jit(lambda x: x + 1), jax.numpy.ones(16)
+    device, others = program._runtime.device, itertools.cycle([x.clone() for _ in range(8)])
+    executable = device.compile(program.bytecode())
     calls = {
         "fxhlo": lambda: program(x),
+        "fxhlo, a tensor at another address each time": lambda: program(next(others)),
+        "DLPack and PJRT, with no checks": lambda: device.get(executable([device.put(x)])[0], x.device),
         "jax.jit on a JAX array": lambda: jitted(array).block_until_ready(),
         "jax.jit from and to a tensor": lambda: torch.from_dlpack(jitted(jax.dlpack.from_dlpack(x))),
     }

@@ -74,11 +74,14 @@ def tables(figures: Figures) -> Iterator[str]:
     if decoding := figures.get("decoding"):
         rates = decoding["tokens_per_second"]
         sizes = [decoding[f"{name}_bytes"] / 2**20 for name in ("state", "updated_in_place", "scratch")]
-        head = ["Decoding", "fxhlo", "eager", "ratio", "state, MB", "updated in place, MB", "scratch, MB"]
-        yield _table(head, [["tokens a second", *rates.values(), rates["fxhlo"] / rates["eager"], *sizes]])
+        head = ["Decoding", "fxhlo", "eager", "ratio", "state, MB", "updated in place, MB", "scratch, MB", "copies"]
+        ratio = rates["fxhlo"] / rates["eager"]
+        yield _table(head, [["tokens a second", *rates.values(), ratio, *sizes, decoding["copies"]]])
     if overhead := figures.get("overhead"):
-        rows = [[name, seconds * 1e6, overhead["fxhlo"] / seconds] for name, seconds in overhead.items()]
-        yield _table(["Calling `x + 1`", "µs", "fxhlo / this"], rows)
+        rows = [
+            [name, seconds * 1e6, seconds / overhead["jax.jit on a JAX array"]] for name, seconds in overhead.items()
+        ]
+        yield _table(["Calling `x + 1`", "µs", "this / jax.jit"], rows)
     if "ops" in figures:
         rows = [
             [name, *(" / ".join(f"{ratio:.2f}" for ratio in ratios) for ratios in each.values())]

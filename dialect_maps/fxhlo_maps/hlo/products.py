@@ -50,6 +50,8 @@ def dot_general(
 
 def matmul(a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
     """Matrices in the last two axes; the axes before them broadcast."""
+    if b.rank == 2 and b.transposed_from:  # if `a` is one row, XLA would carry out the transpose, and copy a weight
+        return dot_general(a, b.transposed_from[0], ([a.rank - 1], [1]), dtype=dtype)
     if b.rank == 2:
         return dot_general(a, b, ([a.rank - 1], [0]), dtype=dtype)
     batch = hlo.broadcast_shapes(a.shape[:-2], b.shape[:-2])

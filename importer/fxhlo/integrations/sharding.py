@@ -67,6 +67,9 @@ class Mesh(Device):
         """An input stays on the host until `run` knows which argument it is."""
         return hlo.to_numpy(tensor)
 
+    def can_view(self, tensor: torch.Tensor) -> bool:
+        return False
+
     def put_weight(self, name: str, tensor: torch.Tensor, *, is_state: bool) -> Any:
         return self.place(name, hlo.to_numpy(tensor))
 

@@ -1,5 +1,7 @@
 """The forms that make a module quick: what is folded away, and what stays channels-last."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -29,7 +31,7 @@ def test_images_stay_channels_last_and_pointwise_convolutions_are_products():
     program = assert_matches_eager(Residual().eval(), *calls, dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},))
     counts = program.op_counts()
     assert (counts["stablehlo.convolution"], counts["stablehlo.dot_general"]) == (2, 2)
-    assert counts["stablehlo.transpose"] == 4  # the input, the output and the two matrices
+    assert counts["stablehlo.transpose"] == 2  # the input and the output
 
 
 @pytest.mark.parametrize(("side", "sums"), [(9, 0), (40, 1)])
@@ -83,6 +85,20 @@ def test_attention_reads_grouped_heads_that_the_model_copied_in_place(shapes):
     calls = [tuple(torch.randn(2, heads, length, 5) for heads in (6, 2, 2)) for length in lengths]
     assert "x2x3x" not in assert_matches_eager(attend(grouped), *calls, dynamic_shapes=shapes).text()
     assert_matches_eager(attend(tiled), *calls, dynamic_shapes=shapes)
+
+
+def test_a_decoding_step_copies_neither_weights_nor_cache():
+    class Step(nn.Linear):
+        def forward(self, x, position):
+            self.cache.index_copy_(2, position, super().forward(x).view(1, 3, 1, 8))
+            return nn.functional.scaled_dot_product_attention(
+                x.view(1, 6, 1, 8), self.cache, self.cache, enable_gqa=True
+            )
+
+    model, calls = Step(48, 24), [(torch.randn(1, 48), torch.tensor([position])) for position in (0, 5)]
+    model.register_buffer("cache", torch.zeros(1, 3, 16, 8))
+    text = assert_matches_eager(model, *calls, options={"device": "cpu"}).compiled_text(*calls[0])
+    assert not re.findall(r"f32\[(24,48|48,24|1,3,16,8)\]\S* (copy|transpose)\(", text)
 
 
 def test_reshapes_in_a_row_are_one():

@@ -1,0 +1,52 @@
+"""The short way through a call that is like the one before. For a small program, the long way is most of the cost."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxhlo import guards
+from fxhlo import torch_internals as internals
+from fxhlo.lower import Lowered
+from fxhlo.pjrt import HOST, Device
+from fxhlo.signature import WEIGHT_ROLES
+
+_BYTES_HELD = 2**16  # a view keeps its tensor's memory alive, and beside a larger call it costs nothing to make
+
+
+def is_plain(lowered: Lowered) -> bool:
+    """Whether tensors go in and come out just as they are, with no state and no condition beyond their kinds."""
+    signature, structure = lowered.signature, lowered.structure
+    inputs = [slot for slot in signature.arguments if slot.role not in WEIGHT_ROLES]
+    return (
+        lowered.input_rules == guards.InputRules()
+        and [slot.name for slot in inputs] == list(structure.parameters)
+        and [slot.name for slot in signature.results] == structure.output_names()
+        and all(slot.number is None and slot.narrowed_from is None for slot in (*inputs, *signature.results))
+    )
+
+
+class Repeat:
+    """Runs a plain program on arguments that `fit` those of a checked call, which leaves nothing to check."""
+
+    def __init__(self, device: Device, executable: Any, checked: Sequence[torch.Tensor]) -> None:
+        self.fit = internals.likeness_test(checked)
+        self._device, self._executable = device, executable
+        self._where = checked[0].device if checked else HOST
+        self._views: tuple[list[int] | None, list[Any]] = None, []  # the addresses of the last inputs, and their arrays
+        self._keeps_views = all(map(device.can_view, checked)) and sum(x.nbytes for x in checked) <= _BYTES_HELD
+
+    def __call__(self, weights: Sequence[Any], args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device, where = self._device, self._where
+        arrays = self._viewed(args) if self._keeps_views else map(device.put, args)
+        return [device.get(result, where) for result in device.run(self._executable, [*weights, *arrays])]
+
+    def _viewed(self, args: Sequence[torch.Tensor]) -> list[Any]:
+        """A view shows whatever lies at its address now, so a loop that refills its inputs needs no new one."""
+        addresses = [x.data_ptr() for x in args]
+        held, arrays = self._views
+        if addresses != held:
+            arrays = list(map(self._device.view, args))
+            if all(map(self._device.is_aligned, addresses)):
+                self._views = addresses, arrays
+        return arrays
