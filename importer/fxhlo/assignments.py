@@ -6,7 +6,7 @@ its first. Here each assignment becomes a write in place at the end of the call.
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +17,35 @@ from fxhlo.torch_internals import expression, pytree, stop_recording_assignments
 
 def export_with_state(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> ExportedProgram:
     exported, lost = _export(module, export)
-    if attributes := [name for name in lost if name not in dict(module.named_buffers())]:
+    buffers = dict(module.named_buffers())
+    if attributes := [name for name in lost if name not in buffers]:
         with _as_buffers(module, attributes):
             exported, lost = _export(module, export)
     if lost:
-        raise RuntimeError(
-            f"it reads {lost[0]} and assigns it a tensor that cannot take its place, as state must keep its shape and "
-            "dtype and have one name. If only the first call does this, call the model once before importing it."
-        )
+        raise RuntimeError(why_lost(lost[0]))
     return exported
+
+
+def why_lost(name: str) -> str:
+    return (
+        f"it reads {name} and assigns it a tensor that cannot take its place, as state must keep its shape and "
+        "dtype and have one name. If only the first call does this, call the model once before importing it."
+    )
+
+
+def keep_assignments(
+    module: torch.nn.Module, before: Mapping[str, torch.Tensor], wanted: Container[str], outputs: Any
+) -> tuple[Any, set[str]]:
+    """Write each `wanted` tensor that was replaced since `before` over the old one, if it can take its place.
+
+    Gives the outputs, made safe from these writes, and the names whose assignment was not kept.
+    """
+    after, holders = held_tensors(module), Counter(map(id, before.values()))
+    assigned = [name for name, old in before.items() if not _is_same(old, after.get(name))]
+    single = [name for name in assigned if name in wanted and name in after and holders[id(before[name])] == 1]
+    kept = [name for name in single if _fits(before[name], after[name])]
+    outputs = _write([(before[name], after[name]) for name in kept], outputs) if kept else outputs
+    return outputs, {*assigned} - {*kept}
 
 
 def _export(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> tuple[ExportedProgram, list[str]]:
@@ -36,7 +56,7 @@ def _export(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> t
 
     def start(*_: Any) -> None:
         stop_recording_assignments()
-        before.update(_tensors(module))
+        before.update(held_tensors(module))
         weights = before | {name: x for name, x in module.named_parameters() if x.layout == torch.strided}
         memory.update({name: (x, storage_identity(x)) for name, x in weights.items()})
 
@@ -44,12 +64,9 @@ def _export(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> t
         for name, (tensor, storage) in memory.items():
             if storage_identity(tensor) != storage:
                 raise RuntimeError(f"it assigns to {name}.data, which tracing cannot follow; use {name}.copy_(...)")
-        after, buffers = _tensors(module), dict(module.named_buffers())
-        holders = Counter(map(id, before.values()))
-        assigned = [name for name, old in before.items() if not _is_same(old, after.get(name))]
-        kept = [n for n in assigned if n in buffers and holders[id(before[n])] == 1 and _fits(before[n], after[n])]
-        dropped.update({*assigned} - {*kept})
-        return _write([(before[name], after[name]) for name in kept], outputs) if kept else outputs
+        outputs, others = keep_assignments(module, before, dict(module.named_buffers()), outputs)
+        dropped.update(others)
+        return outputs
 
     # Torch lends the model fake weights and undoes its assignments, so both are only seen from inside the call.
     with module.register_forward_pre_hook(start, prepend=True), module.register_forward_hook(finish):
@@ -59,7 +76,7 @@ def _export(module: torch.nn.Module, export: Callable[[], ExportedProgram]) -> t
     return exported, [spec.target for spec in specs if spec.target in dropped and spec.arg.name in read]
 
 
-def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def held_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The buffers, and the attributes that are tensors."""
     return {
         f"{path}.{name}".lstrip("."): value

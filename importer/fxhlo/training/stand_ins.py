@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from fxhlo import assignments
 from fxhlo import autograd_internals as autograd
-from fxhlo import torch_internals as internals
 from fxhlo.capture import Source
 from fxhlo.training.recorder import JointRecorder
 from fxhlo_maps.errors import UnsupportedError
@@ -16,10 +16,10 @@ from fxhlo_maps.errors import UnsupportedError
 
 @contextlib.contextmanager
 def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterator[None]:
-    """Whatever the call stores on a module is dropped afterwards, except that assigning to a buffer is a write."""
+    """Whatever the call stores on a module is dropped afterwards, except that assigning to its state is a write."""
     with autograd.unrecorded():
         saved = model.state_dict(keep_vars=True).keys()
-    fakes, buffers = {}, {}
+    fakes = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         is_new = id(parameter) not in fakes
         fakes[id(parameter)] = recorder.stand_in(Source(name, "parameter", parameter, name in saved))
@@ -28,7 +28,7 @@ def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterat
         for hook in autograd.gradient_hooks(parameter) if is_new and parameter.requires_grad else ():
             fakes[id(parameter)].register_hook(hook)
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        fakes[id(buffer)] = buffers[name] = recorder.stand_in(Source(name, "buffer", buffer, name in saved))
+        fakes[id(buffer)] = recorder.stand_in(Source(name, "buffer", buffer, name in saved))
 
     def swapped(name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -45,8 +45,9 @@ def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterat
     try:
         for path, module, attributes in originals:
             vars(module).update({key: swapped(f"{path}.{key}".lstrip("."), each) for key, each in attributes.items()})
+        before = assignments.held_tensors(model)
         yield
-        _write_assigned_buffers(model, buffers)
+        _keep_assignments(model, before, recorder)
     finally:
         for _, module, attributes in originals:
             vars(module).clear()
@@ -54,15 +55,12 @@ def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterat
 
 
 @torch.no_grad()
-def _write_assigned_buffers(model: torch.nn.Module, before: dict[str, torch.Tensor]) -> None:
-    after = dict(model.named_buffers(remove_duplicate=False))
-    if changed := after.keys() ^ before.keys():
+def _keep_assignments(model: torch.nn.Module, before: dict[str, torch.Tensor], recorder: JointRecorder) -> None:
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    had = {source.name for source in recorder.sources.values() if source.role == "buffer"}
+    if changed := buffers ^ had:
         raise UnsupportedError(f"the model adds or removes the buffer {min(changed)}; call it once before importing")
-    # Every new value is read before any is written, as two buffers may have changed places.
-    assigned = {
-        name: new.clone() for name, new in after.items() if internals.identity(new) != internals.identity(before[name])
-    }
-    for name, new in assigned.items():
-        if (new.shape, new.dtype) != (before[name].shape, before[name].dtype):
-            raise UnsupportedError(f"the model gives the buffer {name} another shape or dtype")
-        before[name].copy_(new)
+    state = buffers | {source.name for node, source in recorder.sources.items() if node.users}
+    _, dropped = assignments.keep_assignments(model, before, state, None)
+    if lost := dropped & state:
+        raise UnsupportedError(f"the model's state cannot be kept: {assignments.why_lost(min(lost))}")

@@ -156,6 +156,25 @@ def test_buffers_carry_over_and_the_model_is_left_alone():
     assert_same(dict(program.weights), {name: model.state_dict()[name] for name in program.weights})
 
 
+def test_an_assigned_attribute_carries_over_if_the_next_call_reads_it():
+    class Averages(nn.Linear):
+        def forward(self, x):
+            self.last = super().forward(x)
+            self.average = self.combine((self.average, self.last.detach()[0]))
+            return (self.last * self.average[:2]).sum()
+
+    model, calls = Averages(3, 2), [(x,) for x in torch.randn(3, 4, 3)]
+    model.average, model.last, model.combine = torch.ones(2), torch.zeros(7), sum
+    program = fxhlo.export_gradients(model, calls[0])
+    for call in calls:
+        assert_same(program(*call), eager_gradients(model, call))
+    model.combine = torch.cat
+    with pytest.raises(
+        fxhlo.UnsupportedError, match="reads average and assigns it a tensor that cannot take its place"
+    ):
+        fxhlo.export_gradients(model, calls[0])
+
+
 def test_dropout_uses_one_mask_in_both_passes_and_a_new_one_in_each_call():
     model = Loss(lambda x, w: functional.dropout(x * w, 0.25).sum(), w=torch.ones(4000))
     x = torch.rand(4000) + 1
