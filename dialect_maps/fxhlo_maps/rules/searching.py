@@ -20,7 +20,7 @@ _FEW = 64
 
 def _in_common(a: Operand, b: Operand) -> list[Value]:
     dtype = common_dtype(a, b)
-    return [hlo.as_value(a, dtype), hlo.as_value(b, dtype)]
+    return [hlo.settled(hlo.as_value(each, dtype)) for each in (a, b)]
 
 
 def search(ordered: Value, x: Value, right: bool) -> Value:
@@ -90,16 +90,15 @@ def _tally(places: list[Value], inside: Value, bins: Sequence[Size], weight: Val
 
 @rule(aten.histc)
 def histc(x: Value, bins: Size, low: Scalar, high: Scalar) -> Value:
-    flat = hlo.flatten(x.to(hlo.INDEX) if hlo.is_integer(x.dtype) else x)
+    flat = hlo.flatten(x.to(hlo.INDEX) if hlo.is_integer(x.dtype) else hlo.settled(x))
     first, last = _span(flat, None if low == high else (low, high), 1, (0, 0))
     inside = (flat >= first) & (flat <= last)
-    # XLA would turn a division by a constant into a product, which moves values that lie on an edge.
-    width = hlo.select(inside, last - first, 1)
-    return _tally([((flat - first) * bins / width).to(hlo.INDEX)], inside, [bins], None, x.dtype)
+    place = hlo.exact_quotient((flat - first) * bins, last - first)
+    return _tally([place.to(hlo.INDEX)], inside, [bins], None, x.dtype)
 
 
 def _columns(x: Value) -> list[Value]:
-    points = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
+    points = hlo.reshape(hlo.settled(x), [sizes.product(x.shape[:-1]), x.shape[-1]])
     return [hlo.select_index(points, 1, column) for column in range(x.shape[-1])]
 
 
@@ -132,8 +131,9 @@ def _histogram(columns: list[Value], edges: list[Value], weight: Value | None, d
 def histogram(
     x: Value, bins: Value | int, *, range: Sequence[float] | None = None, weight: Value | None, density: bool
 ) -> list[Value]:
-    edges = bins if isinstance(bins, Value) else _even_edges(hlo.flatten(x), bins, range)
-    return [_histogram([hlo.flatten(x)], [edges], weight, density), edges]
+    column = hlo.flatten(hlo.settled(x))
+    edges = bins if isinstance(bins, Value) else _even_edges(column, bins, range)
+    return [_histogram([column], [edges], weight, density), edges]
 
 
 @rule(aten._histogramdd_bin_edges)

@@ -199,6 +199,15 @@ def test_a_whole_quotient_stays_whole_through_views_and_arithmetic(shapes):
     assert_matches_eager(function, (torch.arange(-20.0, 20).view(4, 10) * 41,), dynamic_shapes=shapes, rtol=0, atol=0)
 
 
+def test_a_whole_quotient_lands_in_its_own_bin():
+    def function(x):
+        q, edges = x / 41, torch.arange(21.0)
+        counts = q.histc(20, 0, 20), q.histogram(edges)[0], torch.histogramdd(q[:, None], [20], range=[0, 20])[0]
+        return torch.bucketize(q, edges, right=True), torch.isin(q, edges), counts
+
+    assert_matches_eager(function, (torch.arange(20.0) * 41,), rtol=0, atol=0)
+
+
 def test_other_divisions_stay_plain_however_many():
     def function(x):
         for _ in range(500):
