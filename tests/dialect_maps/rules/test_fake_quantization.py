@@ -1,7 +1,9 @@
 import math
 
+import pytest
 import torch
 
+import fxhlo
 from edges import assert_all_match, dtypes
 
 aten = torch.ops.aten
@@ -31,3 +33,11 @@ def test_every_form_rounds_as_eager_does(dtype):
 def test_values_that_are_not_finite_reach_the_ends():
     x = torch.tensor([math.nan, math.inf, -math.inf, 1e30])
     assert_all_match({"mask": lambda x: aten.fake_quantize_per_tensor_affine_cachemask(x, 0.5, 2, 0, 15)}, x)
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_quantised_tensors_are_refused_since_export_traces_their_ops_as_float_ops():
+    with pytest.raises(fxhlo.UnsupportedError, match="quantize_per_tensor"):
+        fxhlo.export(
+            lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.quint8).sigmoid().dequantize(), (torch.ones(3),)
+        )
