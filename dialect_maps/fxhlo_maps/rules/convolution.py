@@ -28,8 +28,6 @@ class Geometry(NamedTuple):
     ) -> "Geometry":
         rank = kernel.rank - 2
         strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
-        if not sizes.is_static([*strides, *dilations, groups]):
-            raise UnsupportedError("the strides, dilations and groups of a convolution cannot be dynamic")
         if isinstance(padding, str):
             totals = [gap * (size - 1) if padding == "same" else 0 for size, gap in zip(kernel.shape[2:], dilations)]
             sides = [(sizes.floor_divide(total, 2), sizes.ceil_divide(total, 2)) for total in totals]
@@ -37,13 +35,36 @@ class Geometry(NamedTuple):
             sides = [(amount, amount) for amount in per_axis(padding, rank)]
         return cls(strides, sides, dilations, groups)
 
+    @property
+    def is_static(self) -> bool:
+        return sizes.is_static([*self.strides, *self.dilations, self.groups])
+
     def narrow(self, wide: Value, kernel: Value, shape: Shape) -> Value:
         if 0 in (*wide.shape, *kernel.shape):
             return _zeros(shape, wide)
+        if not self.is_static:
+            return self._narrow_from_patches(wide, kernel, shape)
         dtype = hlo.widened(wide.dtype)
         return hlo.convolution(wide, kernel, self.strides, self.padding, self.dilations, None, self.groups, dtype)
 
+    def _narrow_from_patches(self, wide: Value, kernel: Value, shape: Shape) -> Value:
+        """The op's attributes cannot depend on the call, as `groups=x.shape[1]` does. A product of patches can."""
+        outputs, inputs, *lengths = kernel.shape
+        for axis, stride, sides, gap in zip(range(2, wide.rank), self.strides, self.padding, self.dilations):
+            positions = hlo.unsqueeze(hlo.arange(shape[axis]) * stride, 1) + hlo.arange(kernel.shape[axis]) * gap
+            wide = hlo.take(hlo.pad_axis(wide, 0, 2 * axis - 2, *sides), positions, 2 * axis - 2)
+        patches = hlo.reshape(wide, [shape[0], self.groups, inputs, *wide.shape[2:]])
+        kernel = hlo.reshape(kernel, [self.groups, sizes.floor_divide(outputs, self.groups), inputs, *lengths])
+        summed = list(range(2, kernel.rank)), list(range(2, patches.rank, 2))
+        total = hlo.dot_general(kernel, patches, summed, ([0], [1]), hlo.widened(wide.dtype))
+        return hlo.reshape(hlo.move_axis(total, 2, 0), shape)
+
+    def _refuse_if_dynamic(self, what: str) -> None:
+        if not self.is_static:
+            raise UnsupportedError(f"the strides, dilations and groups of {what} cannot be dynamic")
+
     def wide(self, narrow: Value, kernel: Value, shape: Shape) -> Value:
+        self._refuse_if_dynamic("a transposed convolution or a convolution's gradient")
         if 0 in (*narrow.shape, *kernel.shape):
             return _zeros(shape, narrow)
         padding = []
@@ -58,6 +79,7 @@ class Geometry(NamedTuple):
 
     def kernel(self, wide: Value, narrow: Value, shape: Shape) -> Value:
         """Sums over the batch, so batch and channels change places, and so do strides and dilations."""
+        self._refuse_if_dynamic("a convolution's gradient")
         if 0 in (*wide.shape, *narrow.shape):
             return _zeros(shape, wide)
         padding = []

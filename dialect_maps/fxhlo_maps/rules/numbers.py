@@ -21,6 +21,12 @@ def size(x: Value, axis: int) -> Size:
     return x.shape[axis]
 
 
+@rule(aten.size.default, aten.sym_size.default)
+def shape(x: Value) -> list[Size]:
+    """`make_fx` leaves this behind where a kernel asks a tensor of dynamic shape for plain ints."""
+    return list(x.shape)
+
+
 @rule(aten.sym_stride.int, aten.sym_storage_offset.default)
 def layout(x: Value, *axis: int, out: Size) -> Size:
     """Only assertions read a stride that depends on data. Any other use of it is refused as an unknown size."""

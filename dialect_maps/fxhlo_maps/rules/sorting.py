@@ -32,8 +32,9 @@ def sort(x: Value, dim: Axis, descending: bool = False, *, stable: bool | None =
 
 
 @rule(aten.topk)
-def topk(x: Value, k: Size, axis: Axis, largest: bool, ordered: bool) -> list[Value]:
+def topk(x: Value, k: Size, axis: Axis, largest: bool, ordered: bool, *, out: list[TensorType]) -> list[Value]:
     """Eager leaves open which of equal elements it takes. This takes the first."""
+    k = k if out[0].shape else 1  # a 0-d tensor is its own result, even for a k of 0
     hlo.require(k <= x.shape[axis], f"topk needs an axis with at least {k} elements")
     return [hlo.slice_axis(each, axis, 0, k) for each in sort(x, axis, largest)]
 

@@ -85,3 +85,11 @@ def test_weight_norm_of_a_vector_scales_each_element_alone():
     assert_matches_eager(lambda v, g: torch._weight_norm(v, g, 0), randn((3, 4), (3, 1)))
     with pytest.raises(fxhlo.UnsupportedError, match="norms of a vector"):
         fxhlo.export(lambda v, g: aten._weight_norm_interface(v, g, 0), call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_statistics_of_a_batch(dtype):
+    def model(x):
+        return [torch.batch_norm_update_stats(each, None, None, 0.1) for each in (x, x[:1, :, 0])]
+
+    assert_matches_eager(model, (torch.randn(4, 3, 5, dtype=dtype),))

@@ -49,3 +49,11 @@ def test_half_precision_is_summed_in_float32():
 
 def test_empty_batch():
     assert_matches_eager(lambda x, w: F.conv2d(x, w), (whole(0, 2, 5, 5), whole(3, 2, 2, 2)))
+
+
+def test_groups_strides_and_dilations_that_depend_on_a_size():
+    def model(x, w):
+        return F.conv2d(x, w, None, (2, 1), (1, 0), groups=x.shape[1]), F.conv2d(x[:, :1], w, None, w.shape[2], 2, 2)
+
+    calls = [(whole(2, 3, 7, 8), whole(6, 1, 3, 2)), (whole(3, 4, 9, 6), whole(12, 1, 2, 3))]
+    assert_matches_eager(model, *calls, dynamic_shapes=[[torch.export.Dim.AUTO] * 4] * 2)

@@ -107,3 +107,8 @@ def test_embeddings():
 
 def test_determinants_whichever_way_the_matrix_lies_in_memory():
     assert_gradients_match(lambda a: [a.det(), a.mT.det(), a.slogdet()[1]], doubles((2, 3, 3)), doubles((3, 4, 4)))
+
+
+def test_a_trace_that_reads_a_whole_shape():
+    calls = [(*doubles((rows, 5)), torch.randint(5, (rows,))) for rows in (4, 7)]
+    assert_gradients_match(lambda x, target: [F.cross_entropy(x, target, label_smoothing=0.1)], *calls)

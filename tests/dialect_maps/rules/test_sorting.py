@@ -84,3 +84,8 @@ def test_running_results(shapes):
     extreme = torch.tensor([[0, 1e30, 1e30, 1e30, 2, 2, 2, 2], [-INF, -INF, -300, 400, 400, INF, INF, 1]])
     calls = [(AWKWARD,), (extreme,)] + [(AWKWARD[:, :3],)] * bool(shapes)
     assert_matches_eager(function, *calls, dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("k", [0, 1])
+def test_topk_of_a_single_number_is_that_number(k):
+    assert_matches_eager(lambda x: tuple(x.topk(k)), (torch.tensor(3.0),))
