@@ -18,12 +18,9 @@ from jax.interpreters import mlir
 
 from fxhlo_maps.hlo.dtypes import NARROWER, TensorType
 from fxhlo_maps.hlo.sizes import Condition, plain
-from fxhlo_maps.hlo.value import Recipe, Value
+from fxhlo_maps.hlo.value import Value
 
 _current: ContextVar[Builder] = ContextVar("builder")
-# A quotient is followed only so far, and not into a sum of products, so that making a value again costs little.
-_STEPS_FOLLOWED = 32
-_SUMS = frozenset(("dot_general", "convolution", "fft", "cholesky", "triangular_solve"))
 
 
 class Guard(NamedTuple):
@@ -66,6 +63,7 @@ class Scope:
     symbols: ChainMap[sympy.Symbol, Any] = field(default_factory=ChainMap)  # see symbols.py
     iterations: tuple[Value, ...] = ()  # of the enclosing loops, which keep their random draws apart
     status: Value | None = None  # see checks.py; None where nothing is checked
+    settled: set[Any] = field(default_factory=set)  # see quotients.py; one set serves a whole function
 
     def __post_init__(self) -> None:
         self.end = ir.InsertionPoint(self.block)
@@ -153,7 +151,7 @@ class Builder:
         block = target.blocks.append(*map(self.type, region.arguments))
         outer = self.scope
         made = outer.made.new_child() if region.sees_outside else ChainMap()
-        with self.inside(Scope(block, made, outer.symbols.new_child(), outer.iterations)):
+        with self.inside(Scope(block, made, outer.symbols.new_child(), outer.iterations, settled=outer.settled)):
             results = region.body(*(Value(handle, *kind) for handle, kind in zip(block.arguments, region.arguments)))
             emit_many("return", results, [])
 
@@ -205,12 +203,6 @@ def emit(name: str, operands: Sequence[Value], result: TensorType, **attributes:
             return layer[key]
     (value,) = emit_many(name, operands, [result], **attributes)
     made[key] = value
-    if value.dtype.is_floating_point and name not in _SUMS:
-        steps = max([operand.recipe.steps + 1 for operand in operands if operand.recipe], default=0)
-        if 0 < steps <= _STEPS_FOLLOWED:
-            value.recipe = Recipe(name, operands, attributes, steps)
-        elif name == "divide":
-            value.recipe = Recipe(name, [Value(operand.handle, *operand.type) for operand in operands], attributes, 0)
     return value
 
 

@@ -80,9 +80,7 @@ def with_shape(x: Value, shape: Sequence[Size]) -> Value:
     for old, new in zip(x.shape, shape, strict=True):
         common_size(old, new)
     if TensorType(shape, x.dtype).mlir() == x.type.mlir():
-        renamed = Value(x.handle, shape, x.dtype)
-        renamed.recipe = x.recipe
-        return renamed
+        return Value(x.handle, shape, x.dtype)
     return reshape(x, shape)
 
 

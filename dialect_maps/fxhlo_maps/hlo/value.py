@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -29,22 +29,13 @@ def _comparison(direction: str) -> Any:
     return lambda self, other: hlo.compare(self, other, direction)
 
 
-class Recipe(NamedTuple):
-    """The op that made a quotient, or a value that follows on one. See quotients.py."""
-
-    name: str
-    operands: Sequence[Value]
-    attributes: Mapping[str, Any]
-    steps: int  # the most ops between a division and this
-
-
 class Value:
     """Operators broadcast, but never promote: two values must share a dtype, and a number takes that dtype.
 
     `/` is StableHLO's division, which truncates integers.
     """
 
-    __slots__ = ("broadcast_from", "dtype", "handle", "recipe", "reshaped_from", "shape", "transposed_from")
+    __slots__ = ("broadcast_from", "dtype", "handle", "reshaped_from", "shape", "transposed_from")
     _op_priority = 100  # makes `size * value` ours rather than sympy's
     __array_ufunc__ = None  # and likewise for NumPy's scalars
 
@@ -56,7 +47,6 @@ class Value:
         self.reshaped_from: Value | None = None
         self.transposed_from: tuple[Value, list[int]] | None = None
         self.broadcast_from: tuple[Value, list[int]] | None = None
-        self.recipe: Recipe | None = None
 
     @property
     def rank(self) -> int:

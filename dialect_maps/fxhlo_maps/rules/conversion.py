@@ -21,7 +21,7 @@ def same(x: Value) -> Value:
 
 @rule(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type)
 def convert(x: Value, *target: Any, copy: bool = False, out: TensorType) -> Value:
-    return (hlo.settled(x) if hlo.is_integer(out.dtype) else x).to(out.dtype)
+    return x.to(out.dtype)
 
 
 @rule(aten.copy, promote="source")

@@ -25,7 +25,7 @@ def divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     if rounding_mode == "trunc" and x.dtype.is_floating_point:
-        return truncate(hlo.exact_quotient(x, y))
+        return truncate(x / y)
     _check_divisor(y)
     return x / y
 
@@ -38,7 +38,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     if not x.dtype.is_floating_point:
         return x / y - overshoots
     # Whole but for rounding, which eager settles downwards at a half.
-    quotient = hlo.exact_quotient(x - rest, y) - overshoots
+    quotient = hlo.settled((x - rest) / y) - overshoots
     whole = hlo.floor(quotient)
     whole = hlo.select(quotient - whole > 0.5, whole + 1, whole)
     return hlo.select(y == 0, x / y, copy_sign(whole, x / y))

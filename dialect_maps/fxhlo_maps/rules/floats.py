@@ -43,14 +43,14 @@ def round_to_decimals(x: Value, *, decimals: int, out: TensorType) -> Value:
     # Eager keeps the power of ten in the tensor's own dtype.
     scale = hlo.widen(hlo.as_value(10.0 ** abs(decimals) if abs(decimals) < 309 else math.inf, out.dtype))
     if decimals < 0:
-        return hlo.round_half_even(hlo.exact_quotient(x, scale)) * scale
-    return hlo.exact_quotient(hlo.round_half_even(x * scale), scale)
+        return hlo.round_half_even(hlo.settled(x / scale)) * scale
+    return hlo.settled(hlo.round_half_even(hlo.settled(x) * scale) / scale)
 
 
 @elementwise(aten.sign, prims.sign, widen=False)
 def sign(x: Value) -> Value:
     """0 for NaN, where StableHLO's own gives NaN."""
-    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return x if x.dtype == torch.bool else (hlo.settled(x) > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _bits(x: Value) -> Value:

@@ -93,8 +93,7 @@ def histc(x: Value, bins: Size, low: Scalar, high: Scalar) -> Value:
     flat = hlo.flatten(x.to(hlo.INDEX) if hlo.is_integer(x.dtype) else hlo.settled(x))
     first, last = _span(flat, None if low == high else (low, high), 1, (0, 0))
     inside = (flat >= first) & (flat <= last)
-    place = hlo.exact_quotient((flat - first) * bins, last - first)
-    return _tally([place.to(hlo.INDEX)], inside, [bins], None, x.dtype)
+    return _tally([((flat - first) * bins / (last - first)).to(hlo.INDEX)], inside, [bins], None, x.dtype)
 
 
 def _columns(x: Value) -> list[Value]:
@@ -106,8 +105,7 @@ def _even_edges(column: Value, bins: int, given: Sequence[float] | None) -> Valu
     """As `linspace`, which steps from the nearer end."""
     low, high = _span(column, given, 0.5, (0, 1))
     steps = hlo.arange(bins + 1)
-    # As in `histc`, the divisor must not be a constant.
-    step = (high - low) / hlo.maximum(steps, bins).to(column.dtype)
+    step = hlo.settled((high - low) / bins)
     from_low, from_high = low + step * steps.to(column.dtype), high - step * (bins - steps).to(column.dtype)
     return hlo.select(steps < (bins + 1) // 2, from_low, from_high)
 

@@ -208,14 +208,28 @@ def test_a_whole_quotient_lands_in_its_own_bin():
     assert_matches_eager(function, (torch.arange(20.0) * 41,), rtol=0, atol=0)
 
 
-def test_other_divisions_stay_plain_however_many():
+def test_a_whole_quotient_stays_whole_wherever_it_is_moved():
     def function(x):
-        for _ in range(500):
-            x = x / 1.001
-        return x.floor()
+        chosen = torch.cond(x.sum() > 0, lambda x: x / 41, lambda x: -x, (x,))
+        moved = chosen, (x / 82).sort()[0] * 2, (x / 164).amax(0) * 4
+        around_one = x / 328 * 8 - 1
+        return [each.floor() for each in moved], around_one.sign(), x.long().copy_(x / 656 * 16)
 
-    assert assert_matches_eager(function, (torch.tensor([10.0]),)).op_counts()["stablehlo.select"] < 40
-    assert fxhlo.export(torch.div, (torch.ones(2), torch.ones(2))).op_counts() == {"stablehlo.divide": 1}
+    assert_matches_eager(function, (torch.arange(40.0).view(4, 10) * 41,), rtol=0, atol=0)
+
+
+def test_a_quotient_equals_its_own_maximum():
+    def function(x):
+        quotients = x / 41, (x / 0.7).softmax(-1), x.mean(1), F.layer_norm(x, [7]), F.avg_pool1d(x, 3), F.hardswish(x)
+        return [(q == q.amax(-1, keepdim=True)).any(-1) for q in quotients]
+
+    assert_matches_eager(function, (torch.randn(20, 9, 7),))
+
+
+def test_other_divisions_stay_plain():
+    x = torch.ones(2, 2)
+    assert "stablehlo.select" not in fxhlo.export(lambda x: (x / 3, (x / 5 @ x).floor()), (x,)).op_counts()
+    assert fxhlo.export(torch.div, (x, x)).op_counts() == {"stablehlo.divide": 1}
 
 
 def test_rsqrt_on_the_cpu_is_eagers_to_the_last_digit():
