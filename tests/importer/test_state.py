@@ -155,6 +155,53 @@ def test_an_assignment_carries_over(hold, wrap):
         fxhlo.export(wrap(Assigns(hold, lambda *both: torch.cat(both))), (torch.ones(2),))
 
 
+class Delays(nn.Linear):
+    def __init__(self, **held):
+        super().__init__(2, 2)
+        vars(self).update(held)
+
+    def forward(self, x):
+        y = super().forward(x)
+        loss = (y * self.old).sum()
+        self.old, self.new = self.new, y.detach()
+        return loss
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_state_passes_from_one_attribute_to_another():
+    model, calls = Delays(old=torch.ones(2), new=torch.zeros(2)), [(x,) for x in torch.randn(4, 2)]
+    plain, training = fxhlo.export(model, calls[0]), fxhlo.export_gradients(model, calls[0])
+    for call in calls:
+        assert_same((plain(*call), training(*call)[0]), (model(*call).detach(),) * 2)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("export", [fxhlo.export, fxhlo.export_gradients])
+def test_an_assignment_does_not_reach_a_tensor_in_the_same_memory(export):
+    memory = torch.ones(2)
+    with pytest.raises(fxhlo.UnsupportedError, match="reads old and assigns"):
+        export(Delays(old=memory[:], new=torch.zeros(2), other=memory[:]), (torch.ones(2),))
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_state_in_a_list_is_kept_or_refused():
+    class Lists(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * self.held["read"][0]
+            self.held[self.written][0] = y.detach()
+            return y.sum()
+
+    model, x = Lists(2, 2), torch.ones(2)
+    model.held, model.written = {"read": [torch.ones(2)], "unread": [torch.ones(2)]}, "unread"
+    assert_matches_eager(model, (x,), (x,))
+    model.written = "read"
+    with pytest.raises(fxhlo.UnsupportedError, match=r"reads held\.read\.0 and assigns"):
+        fxhlo.export(model, (x,))
+    training = fxhlo.export_gradients(model, (x,))
+    for _ in range(3):
+        assert_same(training(x)[0], model(x).detach())
+
+
 def test_assigning_to_data_is_refused():
     class Clamps(nn.Linear):
         def forward(self, x):

@@ -41,13 +41,14 @@ def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterat
             return {key: swapped(f"{name}.{key}", item) for key, item in value.items()}
         return copy.copy(value) if isinstance(value, dict | set) else value
 
+    real = assignments.held_tensors(model)
     originals = [(path, module, dict(vars(module))) for path, module in model.named_modules()]
     try:
         for path, module, attributes in originals:
             vars(module).update({key: swapped(f"{path}.{key}".lstrip("."), each) for key, each in attributes.items()})
         before = assignments.held_tensors(model)
         yield
-        _keep_assignments(model, before, recorder)
+        _keep_assignments(model, real, before, recorder)
     finally:
         for _, module, attributes in originals:
             vars(module).clear()
@@ -55,12 +56,17 @@ def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterat
 
 
 @torch.no_grad()
-def _keep_assignments(model: torch.nn.Module, before: dict[str, torch.Tensor], recorder: JointRecorder) -> None:
+def _keep_assignments(
+    model: torch.nn.Module, real: dict[str, torch.Tensor], before: dict[str, torch.Tensor], recorder: JointRecorder
+) -> None:
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     had = {source.name for source in recorder.sources.values() if source.role == "buffer"}
     if changed := buffers ^ had:
         raise UnsupportedError(f"the model adds or removes the buffer {min(changed)}; call it once before importing")
     state = buffers | {source.name for node, source in recorder.sources.items() if node.users}
-    _, dropped = assignments.keep_assignments(model, before, state, None)
+    # To hand a tensor to another attribute is to read it, although no op does.
+    moved = {id(tensor) for name, tensor in assignments.held_tensors(model).items() if tensor is not before.get(name)}
+    state |= {name for name, tensor in before.items() if id(tensor) in moved}
+    _, dropped = assignments.keep_assignments(model, real, before, state, None)
     if lost := dropped & state:
         raise UnsupportedError(f"the model's state cannot be kept: {assignments.why_lost(min(lost))}")
