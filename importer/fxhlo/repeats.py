@@ -26,6 +26,10 @@ def is_plain(lowered: Lowered) -> bool:
     )
 
 
+def _is_small(tensors: Sequence[torch.Tensor]) -> bool:
+    return sum([x.untyped_storage().nbytes() for x in tensors]) <= _BYTES_HELD
+
+
 class Repeat:
     """Runs a plain program on arguments that `fit` those of a checked call, which leaves nothing to check."""
 
@@ -34,7 +38,7 @@ class Repeat:
         self._device, self._executable = device, executable
         self._where = checked[0].device if checked else HOST
         self._views: tuple[list[int] | None, list[Any]] = None, []  # the addresses of the last inputs, and their arrays
-        self._keeps_views = all(map(device.can_view, checked)) and sum(x.nbytes for x in checked) <= _BYTES_HELD
+        self._keeps_views = all(map(device.can_view, checked)) and _is_small(checked)
 
     def __call__(self, weights: Sequence[Any], args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         device, where = self._device, self._where
@@ -47,6 +51,6 @@ class Repeat:
         held, arrays = self._views
         if addresses != held:
             arrays = list(map(self._device.view, args))
-            if all(map(self._device.is_aligned, addresses)):
+            if all(map(self._device.is_aligned, addresses)) and _is_small(args):
                 self._views = addresses, arrays
         return arrays

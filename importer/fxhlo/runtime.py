@@ -114,9 +114,8 @@ class Runtime:
 
     def _solve(self, given: Sequence[Any]) -> tuple[guards.Sizes, Hashable]:
         for slot, x in zip(self._inputs, given):
-            if isinstance(x, torch.Tensor) and (x.is_meta or x.layout != torch.strided):
-                kind = "on the meta device" if x.is_meta else f"with the layout {x.layout}"
-                raise InputError(f"{slot.name}: expected a dense tensor with values, but got one {kind}")
+            if isinstance(x, torch.Tensor) and (flaw := _flaw(x)):
+                raise InputError(f"{slot.name}: expected a dense tensor with values, but got one {flaw}")
         values = guards.solve_sizes(self.signature, list(zip(self._inputs, given)))
         return values, self._key(values)
 
@@ -201,10 +200,21 @@ def _kinds(given: Sequence[Any]) -> Hashable:
     """All that the signature has to know about these arguments."""
     return tuple(
         [
-            (x.shape, x.dtype, x.layout, x.is_meta) if isinstance(x, torch.Tensor) else x if type(x) is int else None
+            _flaw(x) or (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x if type(x) is int else None
             for x in given
         ]
     )
+
+
+def _flaw(x: torch.Tensor) -> str | None:
+    """Why XLA could not read this tensor."""
+    if x.is_meta:
+        return "on the meta device"
+    if x.is_nested:
+        return "that is nested"
+    if x.layout != torch.strided:
+        return f"with the layout {x.layout}"
+    return None if x.data_ptr() or not x.numel() else f"with no memory of its own (a {type(x).__name__})"
 
 
 def _check_writable(name: str, inputs: Mapping[str, Any]) -> None:

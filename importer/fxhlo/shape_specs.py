@@ -70,7 +70,7 @@ def _by_parameter(bound: Mapping[str, Any], starred: str, dynamic_shapes: Any) -
             return dynamic_shapes  # torch says what is wrong
         dynamic_shapes = dict(zip(bound if is_nested else spread, dynamic_shapes))
     specs = dict(dynamic_shapes)
-    if starred in specs and starred not in bound[starred]:
+    if starred and starred in specs and starred not in bound[starred]:
         specs |= specs.pop(starred) or dict.fromkeys(bound[starred])
     return specs
 

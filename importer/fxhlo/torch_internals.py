@@ -171,7 +171,14 @@ def likeness_test(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Tells, in one call to C++, whether its arguments equal these tensors in all but their values and addresses."""
     test = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     count = len(examples)
-    return lambda *given: len(given) == count and test(*given)
+
+    def fits(*given: Any) -> bool:
+        for x in given:
+            if getattr(x, "is_nested", True):  # torch's test would abort the process
+                return False
+        return len(given) == count and test(*given)
+
+    return fits
 
 
 class ShapeSandbox:

@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
+import gc
 
 import jax
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fxhlo
 from fxhlo import pjrt
@@ -127,6 +130,26 @@ def test_a_repeated_call_notices_another_view_of_the_same_memory():
         program(x), program(x)
         with pytest.raises(fxhlo.InputError):
             program(*wrong)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_tensor_that_xla_could_not_read_is_refused():
+    x = torch.ones(2, 3)
+    program = fxhlo.export(lambda x: x + 1, (x,))
+    for wrong, cause in ((torch.nested.nested_tensor(list(x)), "nested"), (TwoTensor(x, x), "no memory of its own")):
+        program(x), program(x)
+        with pytest.raises(fxhlo.InputError, match=f"x: expected a dense tensor .* {cause}"):
+            program(wrong)
+
+
+def test_a_repeated_call_keeps_no_large_tensor_alive():
+    program, large = fxhlo.export(lambda x: x + 1, (torch.ones(4),)), torch.ones(2**20)
+    memory = StorageWeakRef(large.untyped_storage())
+    for x in (torch.ones(4), large[:4], large[:4]):
+        program(x)
+    del large, x
+    gc.collect()
+    assert memory.expired()
 
 
 def test_one_tensor_given_twice_is_still_two_inputs():

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import torch
 from tools.bench import models
-from tools.bench.measuring import Figures, interleaved, per_call, timed
+from tools.bench.measuring import Figures, interleaved, per_call, timed, verify
 
 import fxhlo
 
@@ -63,9 +63,9 @@ def _copies(program: fxhlo.Program, compiled: str) -> int:
 
 def measure_overhead(call: argparse.Namespace) -> Figures:
     """Seconds for one call of `x + 1` on 16 numbers, up to the finished result."""
-    x = torch.ones(16, device=call.device)
+    x, *rest = (torch.randn(16, device=call.device) for _ in range(9))
     program, jitted, array = fxhlo.export(lambda x: x + 1, (x,)), jax.jit(lambda x: x + 1), jax.numpy.ones(16)
-    device, others = program._runtime.device, itertools.cycle([x.clone() for _ in range(8)])
+    device, others = program._runtime.device, itertools.cycle(rest)
     executable = device.compile(program.bytecode())
     calls = {
         "fxhlo": lambda: program(x),
@@ -74,9 +74,10 @@ def measure_overhead(call: argparse.Namespace) -> Figures:
         "jax.jit on a JAX array": lambda: jitted(array).block_until_ready(),
         "jax.jit from and to a tensor": lambda: torch.from_dlpack(jitted(jax.dlpack.from_dlpack(x))),
     }
-    if not program(x).equal(calls["jax.jit from and to a tensor"]()):
-        raise AssertionError("fxhlo and JAX disagree")
-    return interleaved({name: functools.partial(per_call, work, 0.05) for name, work in calls.items()}, 15)
+    seconds = interleaved({name: functools.partial(per_call, work, 0.05) for name, work in calls.items()}, 15)
+    for each in (x, x, *rest):
+        verify(program(each.neg_()), each + 1)
+    return seconds
 
 
 def measure_peak(call: argparse.Namespace) -> Figures:
