@@ -38,12 +38,9 @@ def batch_norm(
 
 
 @decomposition(aten.batch_norm_update_stats.default)
-def update_statistics(x: Tensor, running_mean: Any, running_variance: Any, momentum: float) -> tuple[Tensor, Tensor]:
-    """It returns the biased variance, and keeps a running mean of the unbiased one."""
-    wide, count = x.to(torch.promote_types(x.dtype, torch.float32)), x.numel() // x.shape[1]
+def update_statistics(x: Tensor, running_mean: Any, running_variance: Any, momentum: float) -> Any:
+    if running_mean is not None or running_variance is not None:
+        return NotImplemented  # it would write to them, which its schema does not admit
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
-    dtype = x.dtype
-    for running, new in ((running_mean, mean), (running_variance, variance * count / (count - 1))):
-        if running is not None:
-            dtype = running.copy_(momentum * new + (1 - momentum) * running.to(new.dtype)).dtype
-    return mean.to(dtype), variance.to(dtype)
+    return mean.to(x.dtype), variance.to(x.dtype)

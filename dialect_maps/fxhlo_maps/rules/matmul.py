@@ -25,7 +25,8 @@ def matmul(a: Value, b: Value) -> Value:
 @rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
 def add_product(bias: Value, a: Value, b: Value, *, beta: Scalar, alpha: Scalar, out: TensorType) -> Value:
     total = wide_product(a, b)
-    if hlo.is_number(alpha, 0) and a.rank == 2 and a.dtype.to_real() in (torch.float32, torch.float64):
+    is_blas = a.dtype in (torch.float32, torch.float64) or (a.dtype.is_complex and b.rank == 2)
+    if hlo.is_number(alpha, 0) and a.rank == 2 and is_blas:
         total = hlo.full_like(total, 0)  # eager's BLAS skips the product, and so discards NaN
     elif not hlo.is_number(alpha, 1):
         total *= hlo.as_value(alpha, total.dtype)

@@ -93,3 +93,8 @@ def test_statistics_of_a_batch(dtype):
         return [torch.batch_norm_update_stats(each, None, None, 0.1) for each in (x, x[:1, :, 0])]
 
     assert_matches_eager(model, (torch.randn(4, 3, 5, dtype=dtype),))
+
+
+def test_running_statistics_that_would_change_unannounced_are_refused():
+    with pytest.raises(fxhlo.UnsupportedError, match="batch_norm_update_stats"):
+        fxhlo.export(lambda *given: torch.batch_norm_update_stats(*given, 0.1), randn((4, 3), (3,), (3,)))

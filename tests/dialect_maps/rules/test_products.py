@@ -30,7 +30,8 @@ def test_an_alpha_of_zero_discards_the_product():
     def products(bias, a):
         return bias.addmm(a, a, alpha=0), bias.addmv(a, bias, alpha=0, beta=2)
 
-    assert_matches_eager(products, (torch.randn(2), torch.full((2, 2), torch.nan)))
+    for dtype in (torch.float32, torch.complex64):
+        assert_matches_eager(products, (torch.randn(2, dtype=dtype), torch.full((2, 2), torch.nan, dtype=dtype)))
 
 
 def test_a_vector_takes_a_bias_that_is_a_row():
