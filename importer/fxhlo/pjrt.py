@@ -25,6 +25,8 @@ EXACT = {"xla_allow_excess_precision": False}
 _ON_CPU = {
     # Its `rsqrt` would otherwise refine the processor's estimate, which is both slower and less exact than dividing.
     "xla_cpu_enable_platform_dependent_math": False,
+    # Its default of 256 bits leaves half of AVX-512 unused. A processor without it keeps its own width.
+    "xla_cpu_prefer_vector_width": 512,
     # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # This turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
