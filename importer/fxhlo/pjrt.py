@@ -14,6 +14,7 @@ from jax.extend import backend
 from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from fxhlo import depthwise
 from fxhlo.compilation_cache import CompilationCache
 from fxhlo.modules import without_quantized_types
 from fxhlo_maps import hlo
@@ -32,6 +33,9 @@ _ON_CPU = {
     # This turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
     "xla_disable_hlo_passes": "scatter_expander",
 }
+if torch.backends.cpu.get_cpu_capability() == "AVX2":
+    # Convolutions are left out of this list. Without AVX-512, Eigen's are faster than YNNPACK's.
+    _ON_CPU["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 # Fusing a slice into a Triton product can abort the process. cuBLAS does the products instead.
 _NO_TRITON = {"xla_gpu_enable_triton_gemm": False}
 # XLA's GPU back end takes any address by DLPack, and then refuses to run on one that is not a multiple of this.
@@ -115,8 +119,10 @@ class Device:
         return repr((versions, topology, self.device.device_kind, self.device.id, settings))
 
     def _compile(self, module: bytes, options: Any) -> Any:
+        module = without_quantized_types(module)
+        module = depthwise.written_out(module) if self.is_host else module
         try:
-            return self.device.client.compile_and_load(without_quantized_types(module), [self.device], options)
+            return self.device.client.compile_and_load(module, [self.device], options)
         except RuntimeError as error:
             if "No FFI handler registered" not in str(error):
                 raise
