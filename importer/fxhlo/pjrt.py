@@ -15,6 +15,7 @@ from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fxhlo import depthwise
+from fxhlo import torch_internals as internals
 from fxhlo.compilation_cache import CompilationCache
 from fxhlo.modules import without_quantized_types
 from fxhlo_maps import hlo
@@ -171,13 +172,18 @@ class Device:
     def get(self, array: Any, where: torch.device) -> torch.Tensor:
         """Waits for the array, and takes over its memory if it is already where it is wanted."""
         if self.is_host:
-            tensor = from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array))
+            (tensor,) = from_host([array])
             return tensor if where == HOST else tensor.to(where)
         if where.type == "cuda" and self.device.platform == "gpu":
             tensor = from_dlpack(array)
         else:
             tensor = hlo.from_numpy(np.asarray(array))
         return tensor.to(where)
+
+
+def from_host(arrays: Sequence[Any]) -> list[torch.Tensor]:
+    """Waits for arrays on the CPU, and takes over their memory."""
+    return [*map(internals.from_capsule, map(_jax.buffer_to_dlpack_managed_tensor, arrays))]
 
 
 def _with_exact_division(options: Any) -> Any:

@@ -8,10 +8,11 @@ import torch
 from fxhlo import guards
 from fxhlo import torch_internals as internals
 from fxhlo.lower import Lowered
-from fxhlo.pjrt import HOST, Device
+from fxhlo.pjrt import HOST, Device, from_host
 from fxhlo.signature import WEIGHT_ROLES
 
 _BYTES_HELD = 2**16  # a view keeps its tensor's memory alive, and beside a larger call it costs nothing to make
+_address = torch.Tensor.data_ptr
 
 
 def is_plain(lowered: Lowered) -> bool:
@@ -38,19 +39,17 @@ class Repeat:
         self._device, self._executable = device, executable
         self._where = checked[0].device if checked else HOST
         self._views: tuple[list[int] | None, list[Any]] = None, []  # the addresses of the last inputs, and their arrays
-        self._keeps_views = all(map(device.can_view, checked)) and _is_small(checked)
+        self._keeps_views = bool(checked) and all(map(device.can_view, checked)) and _is_small(checked)
 
-    def __call__(self, weights: Sequence[Any], args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        device, where = self._device, self._where
-        arrays = self._viewed(args) if self._keeps_views else map(device.put, args)
-        return [device.get(result, where) for result in device.run(self._executable, [*weights, *arrays])]
-
-    def _viewed(self, args: Sequence[torch.Tensor]) -> list[Any]:
-        """A view shows whatever lies at its address now, so a loop that refills its inputs needs no new one."""
-        addresses = [x.data_ptr() for x in args]
-        held, arrays = self._views
+    def run(self, weights: Sequence[Any], args: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device = self._device
+        if not self._keeps_views:
+            results = device.run(self._executable, [*weights, *map(device.put, args)])
+            return [device.get(result, self._where) for result in results]
+        # A view shows whatever lies at its address now, so a loop that refills its inputs needs no new one.
+        addresses, (held, arrays) = [*map(_address, args)], self._views
         if addresses != held:
-            arrays = list(map(self._device.view, args))
-            if all(map(self._device.is_aligned, addresses)) and _is_small(args):
+            arrays = [*map(device.view, args)]
+            if all(map(device.is_aligned, addresses)) and _is_small(args):
                 self._views = addresses, arrays
-        return arrays
+        return from_host(device.run(self._executable, [*weights, *arrays]))

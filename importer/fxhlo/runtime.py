@@ -68,6 +68,7 @@ class Runtime:
         }
         computed = {slot.name: index for index, slot in results if slot.role == "output"}
         self._outputs = [(name, computed.get(name)) for name in lowered.structure.output_names()]
+        self._unflatten = lowered.structure.unflatten
         self._numbers = {index for index, slot in results if slot.number is not None}
         wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
         self._narrowed = [(position, wide[name]) for position, (name, _) in enumerate(self._outputs) if wide.get(name)]
@@ -85,10 +86,8 @@ class Runtime:
             return modules.to_bytes(self.lowered.module)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if (repeat := self._repeat) and not kwargs and repeat.fit(*args):
-            with self.lock:
-                weights = self.store.arrays(self.device).copy()
-            return self.lowered.structure.unflatten(repeat(weights, args))
+        if (repeat := self._repeat) and not kwargs and repeat.fit(args):
+            return self._unflatten(repeat.run(self._weights() if self.store.names else (), args))
         inputs, values, key = self.bind(args, kwargs)
         # State is one value, and a call consumes it. Calls of a program without state may overlap.
         with self.lock if self.store.state else contextlib.nullcontext():
@@ -129,9 +128,7 @@ class Runtime:
     ) -> tuple[list[Any], guards.Sizes, Hashable]:
         """All the arguments of `@main`. Each size that depends on data is measured by the part that computes it."""
         put = self.device.put
-        with self.lock:
-            arrays = [*self.store.arrays(self.device)]
-        arrays += [
+        arrays = self._weights() + [
             put(
                 fitted(slot, inputs[slot.name] if slot.number is None else torch.tensor(inputs[slot.name], device=HOST))
             )
@@ -146,6 +143,10 @@ class Runtime:
             guards.check_sizes(self.signature, values, {symbol.name: "measured from the data"})
             key = self._key(values)
         return arrays + self._size_arrays(values), values, key
+
+    def _weights(self) -> list[Any]:
+        with self.lock:
+            return self.store.arrays(self.device).copy()
 
     def _size_arrays(self, values: guards.Sizes) -> list[Any]:
         """A size that is not measured yet is not read either."""
@@ -193,7 +194,7 @@ class Runtime:
             results[0].block_until_ready()  # the module may still be reading the caller's memory
         for name, index in self._written.items():
             inputs[name].detach().copy_(get(results[index], inputs[name].device))
-        return self.lowered.structure.unflatten(outputs)
+        return self._unflatten(outputs)
 
 
 def _kinds(given: Sequence[Any]) -> Hashable:

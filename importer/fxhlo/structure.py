@@ -1,6 +1,7 @@
 """How a model's nested arguments and outputs map to flat lists."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,8 +55,9 @@ class Structure:
             )
         return [given[name] if name in given else kwargs[name] for name in names]
 
-    def unflatten(self, outputs: Sequence[Any]) -> Any:
-        return outputs[0] if self.outputs.is_leaf() else self.outputs.unflatten(outputs)
+    @property
+    def unflatten(self) -> Callable[[Sequence[Any]], Any]:
+        return operator.itemgetter(0) if self.outputs.is_leaf() else self.outputs.unflatten
 
 
 def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

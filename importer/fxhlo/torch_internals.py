@@ -27,6 +27,7 @@ GUARD_FUNCTIONS = {**SYMPY_INTERP, "math": math, "inf": math.inf}
 Range = tuple[int | None, int | None]
 # Torch keeps its tracing flags and its kernels for the whole process.
 ONE_TRACE_AT_A_TIME = threading.RLock()
+from_capsule = torch._C._from_dlpack  # what `torch.from_dlpack` ends in, at half its cost
 
 
 def expression(number: Any) -> Any:
@@ -167,12 +168,12 @@ def edit_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def likeness_test(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Tells, in one call to C++, whether its arguments equal these tensors in all but their values and addresses."""
+def likeness_test(examples: Sequence[torch.Tensor]) -> Callable[[Sequence[Any]], bool]:
+    """Tells, in one call to C++, whether some arguments equal these tensors in all but their values and addresses."""
     test = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     count = len(examples)
 
-    def fits(*given: Any) -> bool:
+    def fits(given: Sequence[Any]) -> bool:
         for x in given:
             if getattr(x, "is_nested", True):  # torch's test would abort the process
                 return False
