@@ -87,16 +87,11 @@ def from_portable(artifact: bytes) -> Any:
     return stablehlo.deserialize_portable_artifact(new_context(), artifact)
 
 
-def read(source: bytes) -> Any:
-    """A portable artifact, bytecode or text."""
-    return from_portable(source) if b"StableHLO_v" in source[:32] else parse(source)
-
-
 def without_quantized_types(source: bytes) -> bytes:
     """XLA has no quantised types, so it gets the arithmetic that they stand for."""
     if b"uniform_quantize" not in source and b"uniform_dequantize" not in source:
         return source
-    module = read(source)
+    module = from_portable(source) if b"StableHLO_v" in source[:32] else parse(source)
     quantized_types.make_arithmetic(module)
     return to_bytes(module)
 

@@ -14,7 +14,6 @@ from jax.extend import backend
 from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from fxhlo import depthwise
 from fxhlo import torch_internals as internals
 from fxhlo.compilation_cache import CompilationCache
 from fxhlo.modules import without_quantized_types
@@ -31,11 +30,12 @@ _ON_CPU = {
     "xla_cpu_prefer_vector_width": 512,
     # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    # This turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
-    "xla_disable_hlo_passes": "scatter_expander",
 }
+if "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):  # the older emitters need this pass
+    # It turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
+    _ON_CPU["xla_disable_hlo_passes"] = "scatter_expander"
 if torch.backends.cpu.get_cpu_capability() == "AVX2":
-    # Convolutions are left out of this list. Without AVX-512, Eigen's are faster than YNNPACK's.
+    # The ops that go to YNNPACK, less convolutions: without AVX-512, Eigen's are faster.
     _ON_CPU["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
 # Fusing a slice into a Triton product can abort the process. cuBLAS does the products instead.
 _NO_TRITON = {"xla_gpu_enable_triton_gemm": False}
@@ -120,10 +120,8 @@ class Device:
         return repr((versions, topology, self.device.device_kind, self.device.id, settings))
 
     def _compile(self, module: bytes, options: Any) -> Any:
-        module = without_quantized_types(module)
-        module = depthwise.written_out(module) if self.is_host else module
         try:
-            return self.device.client.compile_and_load(module, [self.device], options)
+            return self.device.client.compile_and_load(without_quantized_types(module), [self.device], options)
         except RuntimeError as error:
             if "No FFI handler registered" not in str(error):
                 raise

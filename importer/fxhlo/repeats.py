@@ -39,6 +39,7 @@ class Repeat:
         self._device, self._executable = device, executable
         self._where = checked[0].device if checked else HOST
         self._views: tuple[list[int] | None, list[Any]] = None, []  # the addresses of the last inputs, and their arrays
+        # With no input, nothing shows that the device is the host.
         self._keeps_views = bool(checked) and all(map(device.can_view, checked)) and _is_small(checked)
 
     def run(self, weights: Sequence[Any], args: Sequence[torch.Tensor]) -> list[torch.Tensor]:

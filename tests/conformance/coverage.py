@@ -55,6 +55,7 @@ none of the three is left. In float32, these entries have no sample left:
 - XLA on the CPU flushes subnormal numbers to zero.
 - `matrix_exp` in float16 and bfloat16 is finite where eager on the CPU gives NaN. It is compared with float64.
 - `gelu` of infinity is infinity, where eager's oneDNN kernel gives NaN.
+- An infinite weight in a convolution gives NaN where it meets padding, or the gaps of a transposed convolution.
 - Where `torch.export` records another dtype than eager gives, the module follows the graph. One case is the statistics
   that `native_layer_norm` returns for a bfloat16 input with float32 weights.
 - Random ops follow eager's distributions, but not its stream of numbers.

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+
+import jax
 import numpy as np
 import pytest
 import torch
@@ -63,3 +68,14 @@ def test_an_op_that_would_abort_the_interpreter_is_refused():
     }"""
     with pytest.raises(fxhlo.Error, match=r"cannot run stablehlo\.cholesky"):
         backends.load(text, "interpreter")
+
+
+def test_a_scatter_runs_on_the_older_emitters_too():
+    if jax.__version_info__ >= (0, 11):
+        pytest.skip("this XLA may have no such flag")
+    script = "print(fxhlo.export(torch.diag, (x := torch.ones(2),))(x).tolist())"
+    flags = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
+    done = subprocess.run(
+        [sys.executable, "-c", f"import torch, fxhlo; {script}"], env=os.environ | flags, capture_output=True, text=True
+    )
+    assert done.stdout == "[[1.0, 0.0], [0.0, 1.0]]\n", done.stderr

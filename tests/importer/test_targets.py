@@ -95,7 +95,7 @@ def test_a_faulty_pass_is_named():
         fxhlo.export(lambda x: x.sin(), (x,), target=retarget(aten.sum.default))
     with pytest.raises(fxhlo.UnsupportedError, match="after the pass faulty, the node sin .* is not valid"):
         fxhlo.export(lambda x: x.sin(), (x,), target=retarget(aten.mm.default))
-    with pytest.raises(ValueError, match="one of narrow, tiled, not 'wide'"):
+    with pytest.raises(ValueError, match="one of cpu, narrow, tiled, not 'wide'"):
         fxhlo.export(lambda x: x.sin(), (x,), target="wide")
     with pytest.raises(TypeError, match="passes is a list of functions"):
         fxhlo.export(lambda x: x.sin(), (x,), target=fxhlo.Target(passes=print))

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--quantization", choices=["arithmetic", "types"], help="types: give quantised tensors !quant.uniform types"
     )
-    group.add_argument("--target", metavar="NAME", help="narrow, tiled, or file.py:name for a fxhlo.Target of your own")
+    group.add_argument("--target", metavar="NAME", help="cpu, narrow, tiled, or file.py:name for your own fxhlo.Target")
 
 
 def from_call(call: argparse.Namespace) -> dict[str, Any]:

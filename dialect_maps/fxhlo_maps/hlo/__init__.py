@@ -10,7 +10,7 @@ from fxhlo_maps.hlo.builder import stored
 from fxhlo_maps.hlo.calls import composite, custom_call
 from fxhlo_maps.hlo.checks import check, enable_checks
 from fxhlo_maps.hlo.constants import arange, as_value, constant, full, full_like, iota
-from fxhlo_maps.hlo.control import cond, counted_loop, for_loop, while_loop
+from fxhlo_maps.hlo.control import barrier, cond, counted_loop, for_loop, while_loop
 from fxhlo_maps.hlo.dtypes import (
     DTYPES,
     SIGNED_OF_WIDTH,

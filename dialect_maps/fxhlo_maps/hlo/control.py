@@ -1,4 +1,4 @@
-"""Branches and loops. Their bodies are plain functions, which may use any value around them."""
+"""Branches, loops and barriers. Bodies are plain functions, which may use any value around them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -87,3 +87,8 @@ def for_loop(count: Size | Value, step: Body, start: Sequence[Value]) -> list[Va
     if hlo.is_number(count, 0):
         return list(start)
     return counted_loop(lambda index, *_: index < count, step, start)
+
+
+def barrier(values: Sequence[Value]) -> list[Value]:
+    """The same values, which a compiler may neither look through nor fuse with their users."""
+    return emit_many("optimization_barrier", values, [value.type for value in values])

@@ -22,7 +22,8 @@ SHORTCUTS = {
         aten._log_softmax.default: "log_softmax",
         aten.native_layer_norm.default: "layer_norm",
         aten._native_batch_norm_legit_no_training.default: "batch_norm",
-        aten.convolution.default: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
+        aten.convolution.default: "conv1d conv2d conv3d _convolution_mode "
+        "conv_transpose1d conv_transpose2d conv_transpose3d",
         aten.max_pool2d_with_indices.default: "max_pool2d",
         aten.constant_pad_nd.default: "pad",
         aten.addmm.default: "linear",
