@@ -23,11 +23,10 @@ from fxhlo_maps.errors import Error
 HOST = torch.device("cpu")
 # XLA would otherwise skip the rounding in float32 -> bfloat16 -> float32, which eager performs.
 EXACT = {"xla_allow_excess_precision": False}
+# `xla_cpu_prefer_vector_width` stays at 256: 512 bits are a little faster, but XLA's `atan` is then wrong.
 _ON_CPU = {
     # Its `rsqrt` would otherwise refine the processor's estimate, which is both slower and less exact than dividing.
     "xla_cpu_enable_platform_dependent_math": False,
-    # Its default of 256 bits leaves half of AVX-512 unused. A processor without it keeps its own width.
-    "xla_cpu_prefer_vector_width": 512,
     # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }

@@ -30,13 +30,15 @@ def test_exact_functions(dtype):
 
 
 @every_dtype
-def test_elementary_functions(dtype):
+@pytest.mark.parametrize("copies", [1, 40], ids=["short", "long"])
+def test_elementary_functions(dtype, copies):
+    """XLA's widest vector loops run only on long inputs, and call other code for these functions."""
     functions = named(
         "abs sgn angle exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh "
         "tanh asinh acosh atanh sigmoid logit sinc deg2rad rad2deg erf erfc"
     )
     functions |= {"entr": torch.special.entr, "logit eps": lambda x: x.logit(0.2), "crossed": lambda x: x.logit(0.75)}
-    assert_all_match(functions, awkward(dtype))
+    assert_all_match(functions, awkward(dtype).repeat(copies))
 
 
 @every_dtype
