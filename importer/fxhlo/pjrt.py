@@ -23,7 +23,7 @@ from fxhlo_maps.errors import Error
 HOST = torch.device("cpu")
 # XLA would otherwise skip the rounding in float32 -> bfloat16 -> float32, which eager performs.
 EXACT = {"xla_allow_excess_precision": False}
-# `xla_cpu_prefer_vector_width` stays at 256: 512 bits are a little faster, but XLA's `atan` is then wrong.
+# `xla_cpu_prefer_vector_width` stays at its default: with 512 bits, XLA's `atan` is wrong.
 _ON_CPU = {
     # Its `rsqrt` would otherwise refine the processor's estimate, which is both slower and less exact than dividing.
     "xla_cpu_enable_platform_dependent_math": False,
