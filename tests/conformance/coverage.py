@@ -56,6 +56,8 @@ none of the three is left. In float32, these entries have no sample left:
 - `matrix_exp` in float16 and bfloat16 is finite where eager on the CPU gives NaN. It is compared with float64.
 - `gelu` of infinity is infinity, where eager's oneDNN kernel gives NaN.
 - An infinite weight in a convolution gives NaN where it meets padding, or the gaps of a transposed convolution.
+- Torch's formula for the gradient of `householder_product` magnifies rounding. With AVX-512 and `--thorough`, one
+  sample fails the gradient mode: its relative error against float64 is 1.2e-6, where eager has 2.7e-7.
 - Where `torch.export` records another dtype than eager gives, the module follows the graph. One case is the statistics
   that `native_layer_norm` returns for a bfloat16 input with float32 weights.
 - Random ops follow eager's distributions, but not its stream of numbers.
