@@ -58,11 +58,15 @@ def learnable_per_tensor(x: Value, scale: Value, zero_point: Value, low: int, hi
 
 @rule(aten.fake_quantize_per_channel_affine_cachemask, widen="x")
 def per_channel_with_mask(x: Value, scales: Value, zero_points: Value, axis: Axis, low: int, high: int) -> list[Value]:
-    """A zero point that may have a fraction is added before the rounding."""
+    """A zero point that may have a fraction is added before the rounding.
+
+    Eager comes back from the grid in float64. With a whole zero point, a float32 product rounds to the same float32.
+    """
     step, zero = along(scales.to(torch.float32), x, axis), along(zero_points.to(x.dtype), x, axis)
     if zero_points.dtype.is_floating_point:
-        return _on_grid(x, hlo.round_half_even(_in_steps(x, step) + zero), step, zero, low, high)
-    return _on_grid(x, hlo.round_half_even(_in_steps(x, step)) + zero, step, zero, low, high)
+        steps = hlo.round_half_even(_in_steps(x, step) + zero)
+        return _on_grid(x, steps.to(torch.float64), step.to(torch.float64), zero.to(torch.float64), low, high)
+    return _on_grid(x, hlo.round_half_even(_in_steps(x, step)) + zero, step.to(x.dtype), zero, low, high)
 
 
 @rule(aten.fake_quantize_per_channel_affine, widen="x")

@@ -9,7 +9,7 @@ from edges import assert_all_match, dtypes
 aten = torch.ops.aten
 
 
-@dtypes("float32", "float64 float16")
+@dtypes("float32 float64", "float16")
 def test_every_form_rounds_as_eager_does(dtype):
     x = (torch.arange(-30, 30).view(3, 20) / 8).to(dtype)  # on ties, and beyond both ends
     scales, zeros = torch.tensor([0.25, 0.1, 0.5]), torch.tensor([1, -2, 3], dtype=torch.int32)
@@ -24,6 +24,7 @@ def test_every_form_rounds_as_eager_does(dtype):
         ],
         "channels": lambda x, s, z: torch.fake_quantize_per_channel_affine(x.T, s, z, 1, *grid),
         "fractions": lambda x, s, z: aten.fake_quantize_per_channel_affine_cachemask(x, s, z + 0.25, 0, *grid),
+        "odd fractions": lambda x, s, z: torch.fake_quantize_per_channel_affine(x, s, z * 0.37, 0, *grid),
         "learnt": lambda x, s, z: torch._fake_quantize_learnable_per_tensor_affine(x, s[:1], z[:1] + 0.6, *grid),
         "learnt channels": lambda x, s, z: torch._fake_quantize_learnable_per_channel_affine(x, s, z * 2.5, 0, *grid),
     }
