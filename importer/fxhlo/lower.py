@@ -9,8 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from fxhlo import data_checks, graphs, modules, narrowing, passes, problems
-from fxhlo import torch_internals as internals
+from fxhlo import assumptions, data_checks, graphs, modules, narrowing, passes, problems
 from fxhlo.capture import Captured, Source
 from fxhlo.decompose import Lowerings
 from fxhlo.guards import InputRules
@@ -23,7 +22,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.calling import number_type
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType, Value, sizes
-from fxhlo_maps.hlo.builder import Builder, Guard, Site, current
+from fxhlo_maps.hlo.builder import Builder, Site, current
 from fxhlo_maps.hlo.calls import remove_unused_composites
 
 # A constant with more elements than this is an argument, so that the text stays readable.
@@ -220,7 +219,9 @@ class _Main:
         order = {role: index for index, role in enumerate((*WEIGHT_ROLES, RANDOM_STATE))}
         self.arguments.sort(key=lambda each: order.get(each[0].role, len(order)))
         arguments, results = (tuple(self._named_slot(s) for s, _ in side) for side in (self.arguments, self.results))
-        signature = Signature(arguments, results, self._ranges(), self._guards())
+        ranges = assumptions.ranges(self.facts, self.names)
+        guards = assumptions.guards(self.facts, self.builder, self._named)
+        signature = Signature(arguments, results, ranges, guards)
         state = signature.state
         module = self.builder.finish(
             [(value, _labels(slot, state)) for slot, (_, value) in zip(signature.arguments, self.arguments)],
@@ -228,51 +229,8 @@ class _Main:
         )
         weights = {source.name: source.example for source in self.sources if source.role != "input"}
         weights |= self.baked
-        structure, rules = self.captured.structure, self._input_rules(prepared)
+        structure, rules = self.captured.structure, assumptions.input_rules(self.captured, prepared)
         return Lowered(module, signature, structure, rules, self.fixed_outputs, weights, self.holders)
-
-    def _ranges(self) -> dict[str, internals.Range]:
-        ranges: dict[str, internals.Range] = {}
-        for symbol, name in self.names.items():
-            if symbol in self.facts.examples:
-                low, high = self.facts.ranges.get(symbol, (None, None))
-                # Tracing assumes that sizes are at least 2, but torch allows 0 and 1 unless the user says otherwise.
-                low = 0 if low == 2 and symbol not in self.facts.declared else low
-                shared = ranges.get(name, (None, None))
-                ranges[name] = _tightest(max, low, shared[0]), _tightest(min, high, shared[1])
-        return ranges
-
-    def _guards(self) -> tuple[Guard, ...]:
-        traced = [Guard(condition, "assumed when the model was traced") for condition in self.facts.guards]
-        named: dict[sizes.Condition, str] = {}
-        for condition, reason in (*traced, *self.builder.guards.values()):
-            if sizes.symbols_in(hlo.resolved(condition)) <= self.names.keys():
-                named.setdefault(self._named(condition), reason)
-        return tuple(Guard(condition, reason) for condition, reason in named.items() if condition is not True)
-
-    def _input_rules(self, prepared: passes.Prepared) -> InputRules:
-        inputs = {index: source for index, source in enumerate(self.sources) if source.role == "input"}
-        tensors = {index: source for index, source in inputs.items() if isinstance(source.example, torch.Tensor)}
-        others = [source for index, source in inputs.items() if index not in tensors]
-        fixed = {source.name: source.example for source in others if not isinstance(source.example, torch.SymInt)}
-        id_limits = data_checks.id_limits(prepared.graph, self.sources)
-        if not prepared.reads_storage:
-            return InputRules(fixed, id_limits=id_limits)
-        orders = {source.name: _axis_order(source.example) for source in tensors.values()}
-        offsets = {
-            source.name: internals.example_value(source.example.storage_offset())
-            for index, source in tensors.items()
-            if index in prepared.addressed
-        }
-        return InputRules(fixed, orders, offsets, id_limits)
-
-
-def _axis_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(tensor.dim()), key=lambda axis: -internals.example_value(tensor.stride(axis))))
-
-
-def _tightest(choose: Any, *bounds: int | None) -> int | None:
-    return choose((bound for bound in bounds if bound is not None), default=None)
 
 
 def _labels(slot: Slot, state: Mapping[str, int]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ _ON_CPU = {
 }
 if "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):  # the older emitters need this pass
     # It turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
-    _ON_CPU["xla_disable_hlo_passes"] = "scatter_expander"
+    _ON_CPU["xla_disable_hlo_passes"] = "scatter_expander,algsimp"
 if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
     # The ops that go to YNNPACK, less convolutions: on x86, Eigen's are faster, grouped ones by up to three times.
     _ON_CPU["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"

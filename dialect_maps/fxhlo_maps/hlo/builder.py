@@ -63,7 +63,6 @@ class Scope:
     symbols: ChainMap[sympy.Symbol, Any] = field(default_factory=ChainMap)  # see symbols.py
     iterations: tuple[Value, ...] = ()  # of the enclosing loops, which keep their random draws apart
     status: Value | None = None  # see checks.py; None where nothing is checked
-    settled: set[Any] = field(default_factory=set)  # see quotients.py; one set serves a whole function
 
     def __post_init__(self) -> None:
         self.end = ir.InsertionPoint(self.block)
@@ -151,7 +150,7 @@ class Builder:
         block = target.blocks.append(*map(self.type, region.arguments))
         outer = self.scope
         made = outer.made.new_child() if region.sees_outside else ChainMap()
-        with self.inside(Scope(block, made, outer.symbols.new_child(), outer.iterations, settled=outer.settled)):
+        with self.inside(Scope(block, made, outer.symbols.new_child(), outer.iterations)):
             results = region.body(*(Value(handle, *kind) for handle, kind in zip(block.arguments, region.arguments)))
             emit_many("return", results, [])
 

@@ -153,8 +153,6 @@ def convert(x: Value, dtype: torch.dtype) -> Value:
         return select(x, hlo.as_value(1, dtype), 0)
     if dtype == torch.float8_e4m3fn and _FLOAT8_SATURATES:
         x = clamp(convert(x, torch.float32), torch.finfo(dtype).min, torch.finfo(dtype).max)
-    if is_integer(dtype) or dtype == torch.bool:
-        x = hlo.settled(x)
     if x.dtype.is_floating_point and is_integer(dtype) and dtype.itemsize < 4:
         x = convert(x, torch.int32)  # eager wraps around where XLA would saturate
     elif dtype.is_complex and not x.dtype.is_complex:

@@ -14,7 +14,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 def _comparison(direction: str) -> Callable[[Value, Value], Value]:
     def compare(x: Value, y: Value) -> Value:
-        return hlo.compare(hlo.settled(x), hlo.settled(y), direction)
+        return hlo.compare(x, y, direction)
 
     return compare
 

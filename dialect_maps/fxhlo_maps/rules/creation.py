@@ -68,7 +68,7 @@ def spaced_powers(start: Operand, end: Operand, steps: Size, base: float, *, out
 def _spaced(start: Value, end: Value, steps: Size) -> Value:
     """Each half counts from its own end, as in eager, so that both ends are exact."""
     index = hlo.arange(steps)
-    step = hlo.settled((end - start) / hlo.as_value(sizes.maximum(steps - 1, 1), start.dtype))
+    step = (end - start) / hlo.as_value(sizes.maximum(steps - 1, 1), start.dtype)
     rising, falling = start + step * index.to(start.dtype), end - step * (steps - 1 - index).to(start.dtype)
     return hlo.select(index < sizes.maximum(sizes.floor_divide(steps, 2), 1), rising, falling)
 

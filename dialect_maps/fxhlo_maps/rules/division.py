@@ -38,7 +38,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     if not x.dtype.is_floating_point:
         return x / y - overshoots
     # Whole but for rounding, which eager settles downwards at a half.
-    quotient = hlo.settled((x - rest) / y) - overshoots
+    quotient = (x - rest) / y - overshoots
     whole = hlo.floor(quotient)
     whole = hlo.select(quotient - whole > 0.5, whole + 1, whole)
     return hlo.select(y == 0, x / y, copy_sign(whole, x / y))
@@ -58,7 +58,7 @@ def _signs_differ(rest: Value, y: Value) -> Value:
 @elementwise(aten.fmod, prims.fmod)
 def fmod(x: Value, y: Value) -> Value:
     _check_divisor(y)
-    return hlo.remainder(hlo.settled(x), hlo.settled(y))
+    return hlo.remainder(x, y)
 
 
 @elementwise(aten.gcd, prims.gcd)

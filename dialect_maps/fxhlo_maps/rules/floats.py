@@ -13,12 +13,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 @elementwise(aten.floor, prims.floor, widen=False)
 def floor(x: Value) -> Value:
-    return hlo.floor(hlo.settled(x)) if x.dtype.is_floating_point else x
+    return hlo.floor(x) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.ceil, prims.ceil, widen=False)
 def ceil(x: Value) -> Value:
-    return hlo.ceil(hlo.settled(x)) if x.dtype.is_floating_point else x
+    return hlo.ceil(x) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.trunc, prims.trunc, widen=False)
@@ -28,12 +28,12 @@ def truncate(x: Value) -> Value:
 
 @elementwise(aten.frac, widen=False)
 def fraction(x: Value) -> Value:
-    return hlo.settled(x) - truncate(x)
+    return x - truncate(x)
 
 
 @elementwise(aten.round.default, prims.round, widen=False)
 def round_half_even(x: Value) -> Value:
-    return hlo.round_half_even(hlo.settled(x)) if x.dtype.is_floating_point else x
+    return hlo.round_half_even(x) if x.dtype.is_floating_point else x
 
 
 @elementwise(aten.round.decimals)
@@ -43,14 +43,14 @@ def round_to_decimals(x: Value, *, decimals: int, out: TensorType) -> Value:
     # Eager keeps the power of ten in the tensor's own dtype.
     scale = hlo.widen(hlo.as_value(10.0 ** abs(decimals) if abs(decimals) < 309 else math.inf, out.dtype))
     if decimals < 0:
-        return hlo.round_half_even(hlo.settled(x / scale)) * scale
-    return hlo.settled(hlo.round_half_even(hlo.settled(x) * scale) / scale)
+        return hlo.round_half_even(x / scale) * scale
+    return hlo.round_half_even(x * scale) / scale
 
 
 @elementwise(aten.sign, prims.sign, widen=False)
 def sign(x: Value) -> Value:
     """0 for NaN, where StableHLO's own gives NaN."""
-    return x if x.dtype == torch.bool else (hlo.settled(x) > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _bits(x: Value) -> Value:

@@ -20,7 +20,7 @@ _FEW = 64
 
 def _in_common(a: Operand, b: Operand) -> list[Value]:
     dtype = common_dtype(a, b)
-    return [hlo.settled(hlo.as_value(each, dtype)) for each in (a, b)]
+    return [hlo.as_value(each, dtype) for each in (a, b)]
 
 
 def search(ordered: Value, x: Value, right: bool) -> Value:
@@ -90,14 +90,14 @@ def _tally(places: list[Value], inside: Value, bins: Sequence[Size], weight: Val
 
 @rule(aten.histc)
 def histc(x: Value, bins: Size, low: Scalar, high: Scalar) -> Value:
-    flat = hlo.flatten(x.to(hlo.INDEX) if hlo.is_integer(x.dtype) else hlo.settled(x))
+    flat = hlo.flatten(x.to(hlo.INDEX) if hlo.is_integer(x.dtype) else x)
     first, last = _span(flat, None if low == high else (low, high), 1, (0, 0))
     inside = (flat >= first) & (flat <= last)
     return _tally([((flat - first) * bins / (last - first)).to(hlo.INDEX)], inside, [bins], None, x.dtype)
 
 
 def _columns(x: Value) -> list[Value]:
-    points = hlo.reshape(hlo.settled(x), [sizes.product(x.shape[:-1]), x.shape[-1]])
+    points = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
     return [hlo.select_index(points, 1, column) for column in range(x.shape[-1])]
 
 
@@ -105,7 +105,7 @@ def _even_edges(column: Value, bins: int, given: Sequence[float] | None) -> Valu
     """As `linspace`, which steps from the nearer end."""
     low, high = _span(column, given, 0.5, (0, 1))
     steps = hlo.arange(bins + 1)
-    step = hlo.settled((high - low) / bins)
+    step = (high - low) / bins
     from_low, from_high = low + step * steps.to(column.dtype), high - step * (bins - steps).to(column.dtype)
     return hlo.select(steps < (bins + 1) // 2, from_low, from_high)
 
@@ -129,7 +129,7 @@ def _histogram(columns: list[Value], edges: list[Value], weight: Value | None, d
 def histogram(
     x: Value, bins: Value | int, *, range: Sequence[float] | None = None, weight: Value | None, density: bool
 ) -> list[Value]:
-    column = hlo.flatten(hlo.settled(x))
+    column = hlo.flatten(x)
     edges = bins if isinstance(bins, Value) else _even_edges(column, bins, range)
     return [_histogram([column], [edges], weight, density), edges]
 
