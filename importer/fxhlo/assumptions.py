@@ -9,7 +9,6 @@ import torch
 from fxhlo import passes
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, SizeFacts
-from fxhlo.data_checks import id_limits
 from fxhlo.guards import InputRules
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import sizes
@@ -43,16 +42,15 @@ def input_rules(captured: Captured, prepared: passes.Prepared) -> InputRules:
     tensors = {index: source for index, source in inputs.items() if isinstance(source.example, torch.Tensor)}
     others = [source for index, source in inputs.items() if index not in tensors]
     fixed = {source.name: source.example for source in others if not isinstance(source.example, torch.SymInt)}
-    limits = id_limits(prepared.graph, captured.sources)
     if not prepared.reads_storage:
-        return InputRules(fixed, id_limits=limits)
+        return InputRules(fixed)
     orders = {source.name: _axis_order(source.example) for source in tensors.values()}
     offsets = {
         source.name: internals.example_value(source.example.storage_offset())
         for index, source in tensors.items()
         if index in prepared.addressed
     }
-    return InputRules(fixed, orders, offsets, limits)
+    return InputRules(fixed, orders, offsets)
 
 
 def _axis_order(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -22,7 +22,6 @@ class InputRules:
     # A program that uses `as_strided` holds only for inputs that lie in memory as the examples did.
     axis_orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     offsets: Mapping[str, int] = field(default_factory=dict)
-    id_limits: Mapping[str, int] = field(default_factory=dict)  # the rows of the embedding that an input indexes
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         for name, expected in self.fixed.items():
@@ -36,10 +35,6 @@ class InputRules:
                 name, tensor.storage_offset()
             ):
                 raise InputError(f"{name}: the program uses as_strided, so this must lie in memory as the example did")
-        for name, rows in self.id_limits.items():
-            for extreme in map(int, inputs[name].aminmax() if inputs[name].numel() else ()):
-                if not 0 <= extreme < rows:
-                    raise InputError(f"{name}: the id {extreme} is out of range for an embedding of {rows} rows")
 
 
 def _shown(argument: Any) -> str:

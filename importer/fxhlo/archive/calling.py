@@ -30,7 +30,6 @@ def encode(lowered: Lowered) -> dict[str, Any]:
         "fixed_outputs": {name: trees.encode_value(value) for name, value in lowered.fixed_outputs.items()},
         "axis_orders": {name: list(order) for name, order in rules.axis_orders.items()},
         "offsets": dict(rules.offsets),
-        "id_limits": dict(rules.id_limits),
         "state_dict": dict(lowered.state_dict_names),
     }
 
@@ -65,7 +64,6 @@ def decode(manifest: Mapping[str, Any], module: Any, weights: Mapping[str, Any])
         {name: trees.decode_value(value) for name, value in manifest["fixed_inputs"].items()},
         {name: tuple(_typed(int, axis) for axis in order) for name, order in manifest["axis_orders"].items()},
         {name: _typed(int, offset) for name, offset in manifest["offsets"].items()},
-        {name: _typed(int, rows) for name, rows in manifest["id_limits"].items()},
     )
     fixed_outputs = {name: trees.decode_value(value) for name, value in manifest["fixed_outputs"].items()}
     lowered = Lowered(module, signature, structure, rules, fixed_outputs, weights, dict(manifest["state_dict"]))
@@ -144,7 +142,7 @@ def _check_names(lowered: Lowered) -> None:
     _require(
         0 <= structure.positional <= len(structure.parameters), "it has more positional parameters than parameters"
     )
-    _require({*rules.axis_orders, *rules.offsets, *rules.id_limits} <= given, "it has a rule for an unknown input")
+    _require({*rules.axis_orders, *rules.offsets} <= given, "it has a rule for an unknown input")
     outputs = {slot.name for slot in signature.results if slot.role == "output"} | lowered.fixed_outputs.keys()
     _require(set(structure.output_names()) == outputs, "its outputs are not the module's")
 

@@ -98,9 +98,7 @@ class JaxFunction:
         for name, fixed in rules.fixed.items():
             if isinstance(inputs[name], jax.core.Tracer):
                 raise InputError(f"{name} is fixed at {fixed!r} in this program, so make it static for jax.jit")
-        limits = {name: rows for name, rows in rules.id_limits.items() if _is_on_this_host(inputs[name])}
-        ids = {name: hlo.from_numpy(np.asarray(inputs[name])) for name in limits}
-        guards.InputRules(rules.fixed, id_limits=limits).check({**inputs, **ids})
+        guards.InputRules(rules.fixed).check(inputs)
 
     def _fit(self, given: list[tuple[Slot, Any]]) -> tuple[jax_sizes.Dimensions, jax_primitive.Module]:
         """The named sizes, and the module for them. JAX fixes symbolic sizes itself, once it knows them."""
