@@ -7,30 +7,20 @@ Every value is a small whole number, so the comparison is exact. For a long run 
 
 import contextlib
 import copy
-import os
 from typing import NamedTuple
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, event, given, settings
+from hypothesis import assume, event, given
 from hypothesis import strategies as st
 from torch.export import Dim
 
 import fxhlo
+from property_settings import SETTINGS
 from support import assert_same, cloned
 
 DTYPES = (torch.float32, torch.int64, torch.float16, torch.int32, torch.bool, torch.float64)
 LARGEST = 1000  # whole numbers up to this are exact in every dtype
-
-EXAMPLES = int(os.environ.get("FXHLO_EXAMPLES", "0"))
-SETTINGS = settings(
-    max_examples=EXAMPLES or 12,
-    derandomize=not EXAMPLES,
-    phases=[Phase.generate, Phase.shrink] if EXAMPLES else [Phase.generate],  # shrinking takes minutes
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
 
 
 def at(x, axis, index):

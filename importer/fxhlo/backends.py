@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo import modules, pjrt
+from fxhlo import modules, pjrt, process
 from fxhlo.integrations import interpreter, iree
+from fxhlo.transforms import editing
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
@@ -36,11 +37,12 @@ def load(module: bytes | str, backend: Any = None) -> Loaded:
     if backend in _LOADERS:
         parsed = _read(artifact)
         return _LOADERS[backend](parsed, _result_dtypes(parsed))
+    process.refuse_after_fork()
     device = device_for(backend)
     kind = modules.main_of(_read(artifact)).attributes["function_type"].value
     if not all(tensor.has_static_shape for tensor in (*kind.inputs, *kind.results)):
         raise Error("XLA compiles only static shapes; fix the sizes with Program.specialize first")
-    executable = device.compile(artifact)
+    executable = device.compile(_read(artifact))
 
     def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = device.run(executable, [device.put(hlo.from_numpy(np.asarray(array))) for array in arrays])
@@ -73,7 +75,7 @@ def device_for(backend: Any, cache: str | os.PathLike[str] | None = None) -> pjr
     if callable(backend) or backend in _LOADERS:
         return _ArrayDevice(backend)
     if _is_plugin(backend):
-        return pjrt.Device(pjrt.plugin_device(os.path.abspath(backend)), cache)
+        return pjrt.Plugin(os.path.abspath(backend), cache)
     try:
         return pjrt.Device(backend, cache)
     except Error as error:
@@ -94,13 +96,14 @@ def _is_plugin(backend: Any) -> bool:
 class _ArrayDevice(pjrt.Device):
     """Keeps its arrays on the host, and hands each call to a back end that is not PJRT."""
 
+    is_foreign = True
+
     def __init__(self, backend: Any) -> None:
         super().__init__("cpu")
         self.backend = backend
 
-    def compile(self, module: bytes) -> Any:
-        parsed = modules.parse(module)
-        return load(modules.portable(parsed), self.backend), len(_result_dtypes(parsed))
+    def compile(self, module: Any) -> Any:
+        return load(modules.portable(module), self.backend), len(modules.result_types(module))
 
     def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
         call, count = executable
@@ -111,6 +114,4 @@ class _ArrayDevice(pjrt.Device):
 
 
 def _result_dtypes(module: Any) -> list[torch.dtype]:
-    dtypes = {hlo.TensorType((), dtype).mlir(): dtype for dtype in hlo.DTYPES}
-    results = modules.main_of(module).attributes["function_type"].value.results
-    return [dtypes[f"tensor<{kind.element_type}>"] for kind in results]
+    return list(map(editing.dtype_in, modules.result_types(module)))

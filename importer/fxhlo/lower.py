@@ -3,26 +3,28 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
 import torch
 
-from fxhlo import assumptions, data_checks, graphs, modules, narrowing, passes, problems
+from fxhlo import assumptions, graphs, modules, narrowing, origins, passes, problems
 from fxhlo.capture import Captured, Source
 from fxhlo.decompose import Lowerings
 from fxhlo.guards import InputRules
 from fxhlo.options import Options
+from fxhlo.origins import Origins
 from fxhlo.signature import WEIGHT_ROLES, Signature, Slot, size_symbol
 from fxhlo.structure import Structure
+from fxhlo.transforms import checks, constants
 from fxhlo.tying import merge_tied_weights, refuse_overlapping_state
 from fxhlo.walk import Walker
 from fxhlo_maps import hlo
 from fxhlo_maps.calling import number_type
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType, Value, sizes
-from fxhlo_maps.hlo.builder import Builder, Site, current
+from fxhlo_maps.hlo.builder import Builder, Site
 from fxhlo_maps.hlo.calls import remove_unused_composites
 
 # A constant with more elements than this is an argument, so that the text stays readable.
@@ -35,27 +37,48 @@ _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 class Lowered:
     """A module, and all that is needed to call it like the model."""
 
-    module: Any
+    template: Any  # the module, less its large constants
     signature: Signature
     structure: Structure
     input_rules: InputRules
     fixed_outputs: Mapping[str, Any]  # outputs that are not computed, such as None, by name
     weights: Mapping[str, torch.Tensor]  # every parameter, buffer and constant, by the name of its argument
     state_dict_names: Mapping[str, str]  # for each, the weight that holds it: tied names share one
+    origins: Origins = field(default_factory=lambda: Origins({}))
+    checks: Any = None  # a second module, which only our own calls run: see `checks.for_runtime`
+
+    @property
+    def module(self) -> Any:
+        return constants.written_out(self.template, self.weights)
 
 
 def lower(captured: Captured, options: Options) -> Lowered:
     with Builder().active() as builder:
         builder.examples = captured.facts.examples
         builder.narrow = options.bundle.narrow
+        builder.scope.is_checked = options.checks is not False
         try:
             lowered = _Main(captured, options, builder).build()
         except modules.MLIRError as error:  # a rule's ops are verified only once the module is whole
             first = error.error_diagnostics[0]
             place = modules.place(first.location)
             raise UnsupportedError(f"a lowering made invalid StableHLO: {first.message}{place}") from error
-        remove_unused_composites(lowered.module)
-    return narrowing.narrowed(lowered) if builder.narrow else lowered
+        remove_unused_composites(lowered.template)
+    if builder.narrow:
+        lowered = narrowing.narrowed(lowered, is_checked=options.checks is not False)
+    return _with_checks(lowered, options.checks)
+
+
+def _with_checks(lowered: Lowered, option: bool | None) -> Lowered:
+    module, signature = lowered.template, lowered.signature
+    if option:
+        checks.add_status(module, signature.updates)
+        status = Slot(checks.STATUS, checks.STATUS, torch.int32, ())
+        return replace(lowered, signature=replace(signature, results=(*signature.results, status)))
+    if checks.has_marks(module):
+        lowered = replace(lowered, checks=checks.for_runtime(module, signature.updates))
+        checks.remove_marks(module)
+    return lowered
 
 
 class _Main:
@@ -80,8 +103,6 @@ class _Main:
         self.inlined = lowerings.inlined_weights
         inputs = [self._input(source, index in written) for index, source in enumerate(self.sources)]
         self._define_sizes()
-        if self.options.checks:
-            hlo.enable_checks()
 
         walker = Walker(lowerings)
         walker.require_guards("assumed while rewriting in-place ops and regions")
@@ -98,7 +119,6 @@ class _Main:
             self._update(self.sources[index].name, hlo.with_shape(updates[index], inputs[index].shape))
         self._add_random_state()
         self._add_size_arguments()
-        self._add_status()
         return self._finish(prepared)
 
     def _refuse_ambiguous_names(self, written: Sequence[int]) -> None:
@@ -131,7 +151,7 @@ class _Main:
                 raise UnsupportedError(f"{source.name} is on the meta device, so it has no values to bake in")
             if is_baked or (is_small and not source.example.is_meta):
                 self.baked[source.name] = source.example.detach().clone()  # the model's own may change later
-                return hlo.constant(source.example, kind.dtype)
+                return constants.constant(source.name, self.baked[source.name])
         return self._argument(Slot(source.name, source.role, kind.dtype, kind.shape))
 
     def _argument(self, slot: Slot) -> Value:
@@ -192,17 +212,6 @@ class _Main:
             name = str(self._named(size))
             self.arguments.append((Slot(name, "size", value.dtype, (), number=size), value))
 
-    def _add_status(self) -> None:
-        """A call that fails a check updates nothing. The module sees to that, because it consumes the old state."""
-        if (status := self.builder.scope.status) is not None:
-            old = {slot.name: value for slot, value in self.arguments}
-            old |= {slot.name: value for slot, value in self.arguments if slot.role in (*WEIGHT_ROLES, RANDOM_STATE)}
-            self.results = [
-                (slot, hlo.select(status == 0, value, old[slot.replaces]) if slot.replaces else value)
-                for slot, value in self.results
-            ]
-            self.results.append((Slot(data_checks.STATUS, data_checks.STATUS, status.dtype, ()), status))
-
     def _named(self, size: Any) -> Any:
         size = hlo.resolved(size)
         return sizes.substituted(
@@ -227,10 +236,23 @@ class _Main:
             [(value, _labels(slot, state)) for slot, (_, value) in zip(signature.arguments, self.arguments)],
             [(value, _labels(slot, {})) for slot, (_, value) in zip(signature.results, self.results)],
         )
-        weights = {source.name: source.example for source in self.sources if source.role != "input"}
-        weights |= self.baked
-        structure, rules = self.captured.structure, assumptions.input_rules(self.captured, prepared)
-        return Lowered(module, signature, structure, rules, self.fixed_outputs, weights, self.holders)
+        given = {source.name: source.example for source in self.sources if source.role != "input"}
+        weights = {
+            name: tensor.detach().clone() if name in state else tensor.detach() for name, tensor in given.items()
+        }
+        if RANDOM_STATE in state and RANDOM_STATE not in weights:
+            weights[RANDOM_STATE] = hlo.initial_random_state(int(torch.randint(2**63 - 1, (), device="cpu")))
+        followed = [] if self.options.weights == "constants" else [name for name in given if name not in state]
+        return Lowered(
+            module,
+            signature,
+            self.captured.structure,
+            assumptions.input_rules(self.captured, prepared),
+            self.fixed_outputs,
+            weights | self.baked,
+            self.holders,
+            origins.find(self.captured.model, given, self.holders, followed),
+        )
 
 
 def _labels(slot: Slot, state: Mapping[str, int]) -> dict[str, Any]:
@@ -239,8 +261,6 @@ def _labels(slot: Slot, state: Mapping[str, int]) -> dict[str, Any]:
         labels["fxhlo.shape"] = slot.shape_label
     if slot.replaces:
         labels["fxhlo.replaces"] = slot.replaces
-    if slot.role == data_checks.STATUS:
-        labels[data_checks.MESSAGES] = list(current().checks)
     if slot.name in state and slot.role != "input":
-        labels["tf.aliasing_output"] = state[slot.name]  # the attribute that lets XLA update it in place
+        labels[modules.ALIAS] = state[slot.name]
     return labels

@@ -3,7 +3,7 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -15,9 +15,11 @@ from fxhlo.signature import Slot
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType
 from fxhlo_maps.hlo.builder import new_context, run_passes
+from fxhlo_maps.hlo.calls import remove_unused_composites
 
 LARGEST_SHOWN_CONSTANT = 256
 MLIRError = ir.MLIRError
+ALIAS = "tf.aliasing_output"  # the attribute that lets XLA update an argument in place
 
 
 def text(module: Any, locations: bool = False, elide: bool = False) -> str:
@@ -45,8 +47,16 @@ def parse(source: bytes | str) -> Any:
     return ir.Module.parse(source, new_context())
 
 
+def clone(module: Any) -> Any:
+    """In the same context, so that the two share their constants."""
+    copy = ir.Module.create(module.operation.location)
+    for function in module.body.operations:
+        function.clone(ir.InsertionPoint(copy.body))
+    return copy
+
+
 def portable(module: Any, target_version: str | None = None) -> bytes:
-    copy = parse(to_bytes(module))
+    copy = clone(module)
     if target_version is not None:
         _make_older(copy, target_version)
     run_passes(copy, "strip-debuginfo")  # so that the bytes do not depend on where the model's source lies
@@ -65,7 +75,7 @@ def _make_older(module: Any, version: str) -> None:
     check_version(version)
     try:
         run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
-        run_passes(parse(to_bytes(module)), f"stablehlo-legalize-to-vhlo,vhlo-to-version{{target={version}}}")
+        run_passes(clone(module), f"stablehlo-legalize-to-vhlo,vhlo-to-version{{target={version}}}")
     except ir.MLIRError as error:
         first = error.error_diagnostics[0]
         op = re.search(r"'vhlo\.(\w+?)_v\d+'", first.message)
@@ -87,15 +97,6 @@ def from_portable(artifact: bytes) -> Any:
     return stablehlo.deserialize_portable_artifact(new_context(), artifact)
 
 
-def without_quantized_types(source: bytes) -> bytes:
-    """XLA has no quantised types, so it gets the arithmetic that they stand for."""
-    if b"uniform_quantize" not in source and b"uniform_dequantize" not in source:
-        return source
-    module = from_portable(source) if b"StableHLO_v" in source[:32] else parse(source)
-    quantized_types.make_arithmetic(module)
-    return to_bytes(module)
-
-
 def op_counts(module: Any) -> Counter[str]:
     counts: Counter[str] = Counter()
 
@@ -113,17 +114,20 @@ def main_of(module: Any) -> Any:
     return ir.SymbolTable(module.operation)["main"].operation
 
 
-def refined(source: bytes, arguments: Sequence[Slot], only_result: int | None = None) -> Any:
-    """The module with the shapes and the sizes that these arguments have fixed, as far as they are.
+def result_types(module: Any) -> list[Any]:
+    return list(main_of(module).attributes["function_type"].value.results)
+
+
+def refined(module: Any, arguments: Sequence[Slot], only_result: int | None = None) -> Any:
+    """Edits the module to have the shapes and the sizes that these arguments have fixed, as far as they are.
 
     With `only_result`, it computes that result alone and updates nothing.
     """
-    module = parse(source)
     with module.context, ir.Location.unknown():
         main = main_of(module)
         block = main.regions[0].blocks[0]
         if only_result is not None:
-            _keep_result(module, main, only_result)
+            _keep_result(module, only_result)
         for argument, slot in zip(block.arguments, arguments, strict=True):
             argument.set_type(ir.Type.parse(TensorType(slot.sizes, slot.dtype).mlir()))
             if slot.role == "size" and isinstance(slot.number, int):
@@ -136,14 +140,28 @@ def refined(source: bytes, arguments: Sequence[Slot], only_result: int | None = 
     return module
 
 
-def _keep_result(module: Any, main: Any, index: int) -> None:
-    end = _terminator(main)
-    with ir.InsertionPoint(end):
-        ir.Operation.create("func.return", operands=[end.operands[index]])
-    end.erase()
-    del main.attributes["arg_attrs"], main.attributes["res_attrs"]
-    retype(main)
+def keep_last_result(module: Any) -> None:
+    _keep_result(module, -1)
+
+
+def _keep_result(module: Any, index: int) -> None:
+    """The module then updates nothing."""
+    with module.context, ir.Location.unknown():
+        main = main_of(module)
+        end = _terminator(main)
+        ir.Operation.create("func.return", operands=[end.operands[index]], ip=ir.InsertionPoint(end))
+        end.erase()
+        main.attributes["res_attrs"] = ir.ArrayAttr.get([list(main.attributes["res_attrs"])[index]])
+        rows = [{each.name: each.attr for each in row if each.name != ALIAS} for row in labels_of(main, "arg_attrs")]
+        main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, rows)))
+        retype(main)
+    remove_unused_composites(module)
     run_passes(module, "trivial-dce")
+
+
+def labels_of(main: Any, side: str) -> list[Any]:
+    """The attributes of each argument, for "arg_attrs", or of each result, for "res_attrs"."""
+    return list(main.attributes[side]) if side in main.attributes else []
 
 
 def _terminator(function: Any) -> Any:
@@ -151,13 +169,13 @@ def _terminator(function: Any) -> Any:
     return operations[len(operations) - 1].operation
 
 
-def relabel_shapes(module: Any, slots: Mapping[str, Sequence[Slot]]) -> None:
-    """Bring `fxhlo.shape` up to date after some sizes were fixed. The keys are "arg_attrs" and "res_attrs"."""
+def relabel_shapes(module: Any, arguments: Sequence[Slot], results: Sequence[Slot]) -> None:
+    """Bring `fxhlo.shape` up to date after some sizes were fixed."""
     main = main_of(module)
     with module.context:
-        for side, side_slots in slots.items():
+        for side, slots in (("arg_attrs", arguments), ("res_attrs", results)):
             rows = []
-            for labels, slot in zip(main.attributes[side], side_slots, strict=True):
+            for labels, slot in zip(labels_of(main, side), slots, strict=True):
                 row = {label.name: label.attr for label in labels if label.name != "fxhlo.shape"}
                 if slot.shape_label:
                     row["fxhlo.shape"] = ir.StringAttr.get(slot.shape_label)

@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 from fxhlo import modules
 from fxhlo.refinement import operations_in, retype
 from fxhlo.signature import Slot
+from fxhlo.transforms import overflow
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_maps.hlo import TensorType
@@ -24,8 +25,10 @@ if TYPE_CHECKING:
 _COUNTS_BITS = {"stablehlo.bitcast_convert", "stablehlo.count_leading_zeros", "stablehlo.popcnt"}
 
 
-def narrowed(lowered: "Lowered") -> "Lowered":
-    _narrow_module(lowered.module)
+def narrowed(lowered: "Lowered", is_checked: bool) -> "Lowered":
+    if is_checked:
+        overflow.mark_checks(lowered.template)
+    _narrow_module(lowered.template)
     signature = lowered.signature
     arguments, results = (tuple(map(_narrow_slot, side)) for side in (signature.arguments, signature.results))
     weights = dict(lowered.weights)

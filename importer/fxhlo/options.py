@@ -24,7 +24,7 @@ class Options:
     weights: Literal["arguments", "constants"] | None = None  # None leaves it to the target
     decompositions: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
     rules: Mapping[Op, Callable[..., Any]] = field(default_factory=dict)
-    checks: bool = False
+    checks: bool | None = None  # None checks our own calls, and leaves the module as it is
     composites: Sequence[Any] = ()
     custom_calls: Sequence[Op] = ()
     quantization: Literal["arithmetic", "types"] | None = None

@@ -1,6 +1,7 @@
 """One PJRT device: compiling for it, and moving tensors to and from it. The one file that uses jax's private API."""
 
 import functools
+import hashlib
 import os
 import uuid
 from collections.abc import Sequence
@@ -10,13 +11,15 @@ import jax
 import jaxlib
 import numpy as np
 import torch
+from jax._src import xla_bridge
 from jax.extend import backend
 from jaxlib import _jax, xla_client
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from fxhlo import modules, quantized_types, storage
 from fxhlo import torch_internals as internals
 from fxhlo.compilation_cache import CompilationCache
-from fxhlo.modules import without_quantized_types
+from fxhlo.transforms import exact
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
@@ -30,9 +33,6 @@ _ON_CPU = {
     # XLA's CPU back end allocates its scratch memory at each call. The less it needs, the fewer pages fault.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-if "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", ""):  # the older emitters need this pass
-    # It turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4 times.
-    _ON_CPU["xla_disable_hlo_passes"] = "scatter_expander,algsimp"
 if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
     # The ops that go to YNNPACK, less convolutions: on x86, Eigen's are faster, grouped ones by up to three times.
     _ON_CPU["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
@@ -42,6 +42,11 @@ _NO_TRITON = {"xla_gpu_enable_triton_gemm": False}
 _GPU_ALIGNMENT = 16
 # Its CPU back end copies what lies at a worse address than this, at which torch allocates.
 _HOST_ALIGNMENT = 64
+
+
+def has_started() -> bool:
+    """Whether XLA has its threads."""
+    return xla_bridge.backends_are_initialized()
 
 
 def find_device(choice: Any) -> Any:
@@ -62,14 +67,17 @@ def find_device(choice: Any) -> Any:
 
 
 @functools.cache
-def plugin_device(path: str) -> Any:
-    """The first device of the PJRT plugin in this shared library. JAX's own list of back ends stays as it is."""
+def _plugin(path: str) -> tuple[Any, str]:
+    """The first device of a PJRT plugin, and its file's digest. JAX's list of back ends stays as it is."""
     name = f"plugin_{uuid.uuid4().hex}"
     try:
         xla_client.load_pjrt_plugin_dynamically(name, path)
         xla_client.initialize_pjrt_plugin(name)
-        return xla_client.make_c_api_client(name).local_devices()[0]
-    except RuntimeError as error:
+        with open(path, "rb") as file:
+            return xla_client.make_c_api_client(name).local_devices()[0], hashlib.file_digest(
+                file, "sha256"
+            ).hexdigest()
+    except (RuntimeError, OSError) as error:
         raise Error(f"cannot load the PJRT plugin {path}: {error}") from None
 
 
@@ -89,6 +97,8 @@ class Executable:
 
 
 class Device:
+    is_foreign = False  # whether this is the user's compiler, which gets a module as it is
+
     def __init__(self, choice: Any, cache: str | os.PathLike[str] | None = None) -> None:
         self.device = find_device(choice)
         self.cache = None if cache is None else CompilationCache(cache)
@@ -96,31 +106,47 @@ class Device:
         self._is_cuda = "cuda" in self.device.client.platform_version
         self.settings = EXACT | (_ON_CPU if self.is_host else _NO_TRITON if self._is_cuda else {})
 
-    def compile(self, module: bytes) -> Any:
+    def prepare(self, module: Any) -> None:
+        """Edit a module so that XLA computes what it says."""
+        exact.prepare(module, "cuda" if self._is_cuda else self.device.platform)
+
+    def compile(self, module: Any) -> Any:
+        """The module is changed, so it must be the caller's own copy."""
+        self.prepare(module)
         return Executable(self._load(module))
 
-    def _load(self, module: bytes) -> Any:
-        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=self.settings)
-        options = _with_exact_division(options) if self._is_cuda else options
+    def overrides(self) -> dict[str, Any]:
+        """Our compile options. The passes that XLA_FLAGS turns off stay off."""
+        defaults = backend.get_compile_options(1, 1)  # whose parts do not keep it alive
+        given = defaults.executable_build_options.debug_options.xla_disable_hlo_passes
+        passes = [*filter(None, given.split(",")), "algsimp"]  # it takes floats for real numbers
+        if self.is_host and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", "") + str(self.settings):
+            # It turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4
+            # times. The older emitters cannot do without it.
+            passes.append("scatter_expander")
+        return self.settings | {"xla_disable_hlo_passes": ",".join(passes)}
+
+    def _load(self, module: Any) -> Any:
+        options = backend.get_compile_options(1, 1, np.array([[self.device]]), env_options_overrides=self.overrides())
         if self.cache is None:
-            return self._compile(module, options)
-        client, path = self.device.client, self.cache.path([module, self._toolchain().encode()])
+            return self._compile(modules.to_bytes(module), options)
+        client = self.device.client
+        path = self.cache.path([modules.portable(module), options.SerializeAsString(), self._toolchain().encode()])
         if stored := self.cache.read(path):
             return client.deserialize_executable(stored, [self.device], options)
-        executable = self._compile(module, options)
+        executable = self._compile(modules.to_bytes(module), options)
         self.cache.write(path, lambda: client.serialize_executable(executable))
         return executable
 
     def _toolchain(self) -> str:
-        """All but the module that decides the machine code. On the CPU, the topology names the processor's features."""
+        """What else decides the machine code. On the CPU, the topology names the processor's features."""
         topology = xla_client.get_topology_for_devices([self.device]).fingerprint()
         versions = jaxlib.__version__, self.device.client.platform_version
-        settings = self.settings, os.environ.get("XLA_FLAGS")
-        return repr((versions, topology, self.device.device_kind, self.device.id, settings))
+        return repr((versions, topology, self.device.device_kind, os.environ.get("XLA_FLAGS")))
 
     def _compile(self, module: bytes, options: Any) -> Any:
         try:
-            return self.device.client.compile_and_load(without_quantized_types(module), [self.device], options)
+            return self.device.client.compile_and_load(module, [self.device], options)
         except RuntimeError as error:
             if "No FFI handler registered" not in str(error):
                 raise
@@ -150,6 +176,23 @@ class Device:
         is_dense = tensor.is_cpu and tensor.numel() > 0 and tensor.stride() == _row_major(tensor).stride()
         return self.is_host and is_dense and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
 
+    def shares(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+        """Whether `put` gives an array of this dtype in the tensor's own memory."""
+        if (
+            tensor.dtype != dtype
+            or not (tensor.numel() and tensor.is_contiguous())
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
+            return False
+        address = storage.address(tensor) + tensor.storage_offset() * tensor.itemsize
+        if self.is_host:
+            return tensor.is_cpu and self.is_aligned(address)
+        is_here = (
+            tensor.is_cuda and self.device.platform == "gpu" and tensor.device.index == self.device.local_hardware_id
+        )
+        return is_here and address % _GPU_ALIGNMENT == 0
+
     def view(self, tensor: torch.Tensor) -> Any:
         """An array in the tensor's own memory, provided that its address `is_aligned`."""
         return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(tensor), self.device, None)
@@ -178,24 +221,26 @@ class Device:
         return tensor.to(where)
 
 
+class Plugin(Device):
+    """The first device of a PJRT plugin, which may take no tensor by DLPack, and may not be XLA at all."""
+
+    is_foreign = True
+
+    def __init__(self, path: str, cache: str | os.PathLike[str] | None = None) -> None:
+        device, self._digest = _plugin(path)
+        super().__init__(device, cache)
+        self.is_host = False
+
+    def prepare(self, module: Any) -> None:
+        quantized_types.make_arithmetic(module)
+
+    def _toolchain(self) -> str:
+        return super()._toolchain() + self._digest
+
+
 def from_host(arrays: Sequence[Any]) -> list[torch.Tensor]:
     """Waits for arrays on the CPU, and takes over their memory."""
     return [*map(internals.from_capsule, map(_jax.buffer_to_dlpack_managed_tensor, arrays))]
-
-
-def _with_exact_division(options: Any) -> Any:
-    """On CUDA, XLA's float32 quotients are up to 2 ulp off, so `(41 * x / 41).floor()` would not be eager's.
-
-    LLVM's flag for rounding them correctly goes into a map that Python cannot set. Protocol buffers merge when their
-    bytes are joined, so it is appended as `executable_build_options.debug_options.xla_backend_extra_options`.
-    """
-
-    def field(tag: bytes, content: bytes) -> bytes:
-        return tag + bytes([len(content)]) + content
-
-    entry = field(b"\x0a", b"-nvptx-prec-divf32") + field(b"\x12", b"2")
-    appended = field(b"\x1a", field(b"\x1a", field(b"\xa2\x1f", entry)))  # the fields 3, 3 and 500
-    return xla_client.CompileOptions.ParseFromString(options.SerializeAsString() + appended)
 
 
 def _row_major(tensor: torch.Tensor) -> torch.Tensor:

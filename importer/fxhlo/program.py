@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from fxhlo.lower import Lowered
 from fxhlo.rebinding import rebound
 from fxhlo.runtime import Runtime
 from fxhlo.signature import WEIGHT_ROLES, Signature, size_symbol
+from fxhlo.transforms import constants
 from fxhlo.weights import Weights
 from fxhlo_maps.errors import InputError
 from fxhlo_maps.hlo import TensorType, sizes
@@ -81,7 +82,7 @@ class Program:
     def op_counts(self) -> Counter[str]:
         """How often each StableHLO op appears, inside regions too."""
         with self._runtime.lock:
-            return modules.op_counts(self._lowered.module)
+            return constants.op_counts(self._lowered.template)
 
     def arguments(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """The arrays that `@main` takes for this call, in order. The state does not advance."""
@@ -105,8 +106,7 @@ class Program:
 
         `specs` maps patterns for the names of weights and inputs, such as "*.q_proj.weight", to `PartitionSpec`s.
         """
-        lowered = replace(self._snapshot(), module=modules.parse(self._runtime.source))
-        return self._like(lowered, Mesh(mesh, specs, lowered))
+        return self._derived(self._own_modules(self._runtime.copy_of), Mesh(mesh, specs, self._snapshot()))
 
     def reset(self, *, seed: int | None = None) -> None:
         """Put the state back as it was at import. A `seed` also starts another stream of random numbers."""
@@ -136,13 +136,14 @@ class Program:
             {name: span for name, span in signature.ranges.items() if name not in fixed},
             tuple(guard for guard in remaining if guard.condition is not True),
         )
-        module = self._runtime.refined(signature.arguments)
-        modules.relabel_shapes(module, {"arg_attrs": signature.arguments, "res_attrs": signature.results})
-        return self._like(replace(self._snapshot(), module=module, signature=signature), self._runtime.device_choice)
+        lowered = self._own_modules(lambda module: self._runtime.refined(module, signature.arguments))
+        modules.relabel_shapes(lowered.template, signature.arguments, signature.results)
+        return self._derived(replace(lowered, signature=signature), self._runtime.device_choice)
 
     def with_weights(self, weights: Mapping[str, torch.Tensor]) -> "Program":
         """A program with the same module, and these tensors in place of its own of the same names."""
-        program = self._like(rebound(self._snapshot(), weights), self._runtime.device_choice)
+        lowered, given = rebound(self._lowered, weights)
+        program = self._derived(lowered, self._runtime.device_choice, afresh=given)
         program._runtime.executables = self._runtime.executables
         return program
 
@@ -165,10 +166,25 @@ class Program:
         archive.save(self, folder, args, kwargs, expected, format, target_version)
 
     def _snapshot(self) -> Lowered:
-        """What makes a program that starts from this one's current state."""
+        """What makes a program whose state at import is this one's current state."""
         with self._runtime.lock:
-            weights = {name: self._runtime.store.current(name) for name in self._runtime.store.initial}
+            weights = {name: self._runtime.store.current(name) for name in self._lowered.weights}
         return replace(self._lowered, weights=weights)
+
+    def _own_modules(self, copy: Callable[[Any], Any]) -> Lowered:
+        lowered = self._lowered
+        return replace(lowered, template=copy(lowered.template), checks=lowered.checks and copy(lowered.checks))
+
+    def _derived(self, lowered: Lowered, device: Any, afresh: Collection[str] = ()) -> "Program":
+        """A program that goes on from this one's current state, and that `reset` takes to the same place."""
+        store = self._runtime.store
+        with self._runtime.lock:
+            kept = [name for name in store.state if name not in afresh]
+            program = self._like(
+                replace(lowered, weights={**lowered.weights, **{n: store.initial[n] for n in kept}}), device
+            )
+            program._runtime.store.set_state({name: store.current(name) for name in kept})
+        return program
 
     def _like(self, lowered: Lowered, device: Any) -> "Program":
         """A program of the same kind. A training step stays tied to its optimiser."""

@@ -7,16 +7,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from fxhlo import data_checks, guards, modules
+from fxhlo import guards, modules, process
 from fxhlo.lower import Lowered
 from fxhlo.narrowing import fitted
 from fxhlo.pjrt import HOST, Device
 from fxhlo.repeats import Repeat, is_plain
 from fxhlo.signature import Slot
+from fxhlo.transforms import checks, constants
 from fxhlo.tying import overlap
 from fxhlo.weights import Store
+from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError
 from fxhlo_maps.hlo import sizes
 
@@ -49,6 +52,33 @@ class BoundedCache:
         return entry
 
 
+class _Plan:
+    """Which of a program's modules a call runs on this device.
+
+    A back end that is not ours gets exactly the module that is dumped, so XLA checks its data beforehand, on the CPU.
+    """
+
+    def __init__(self, lowered: Lowered, device: Device) -> None:
+        self.measuring = self.whole = lowered.module if device.is_foreign else lowered.template
+        self.first, self.checking_device = lowered.checks, device
+        self.whole_has_status = any(slot.role == checks.STATUS for slot in lowered.signature.results)
+        if lowered.checks is not None and device.is_foreign:
+            self.first, self.checking_device = modules.clone(lowered.checks), Device("cpu")
+            modules.keep_last_result(self.first)
+            self.first = constants.written_out(self.first, lowered.weights)
+            if "stablehlo.custom_call" in modules.op_counts(self.first):
+                self.first = None  # only that back end knows what the status depends on
+        elif lowered.checks is not None and checks.gives_all(lowered.checks):
+            self.first, self.whole, self.whole_has_status = None, lowered.checks, True
+        reporting = self.whole if self.whole_has_status else self.first
+        self.messages = () if reporting is None else checks.messages_of(reporting)
+        running = [module for module in (self.whole, self.first) if module is not None]
+        names = sorted({name for module in running for name in constants.named_in(module).values()})
+        self.large = {name: lowered.weights[name] for name in names}
+        self.constants = [device.put_weight(name, tensor, is_state=False) for name, tensor in self.large.items()]
+        self.is_plain = reporting is None and not names and is_plain(lowered)
+
+
 class Runtime:
     def __init__(self, lowered: Lowered, device: Any) -> None:
         self.lowered, self.signature, self.device_choice = lowered, lowered.signature, device
@@ -62,7 +92,6 @@ class Runtime:
         self._extra_sizes = rest[len(self._inputs) :]
         results = list(enumerate(self.signature.results))
         self._measured = [(index, slot.number) for index, slot in results if slot.role == "size"]
-        self._has_status = any(slot.role == data_checks.STATUS for _, slot in results)
         self._written = {
             slot.replaces: index for index, slot in results if slot.replaces and slot.replaces not in self.store.state
         }
@@ -73,7 +102,6 @@ class Runtime:
         wide = {slot.name: slot.narrowed_from for _, slot in results if slot.role == "output" and slot.number is None}
         self._narrowed = [(position, wide[name]) for position, (name, _) in enumerate(self._outputs) if wide.get(name)]
         self._is_dynamic = any(slot.role == "size" or slot.shape_label for slot in rest)
-        self._is_plain = is_plain(lowered)
         self._repeat: Repeat | None = None
 
     @functools.cached_property
@@ -81,25 +109,43 @@ class Runtime:
         return self.device_choice if isinstance(self.device_choice, Device) else Device(self.device_choice)
 
     @functools.cached_property
-    def source(self) -> bytes:
+    def _plan(self) -> "_Plan":
         with self.lock:
-            return modules.to_bytes(self.lowered.module)
+            return _Plan(self.lowered, self.device)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if process.lost_its_threads:
+            process.refuse_after_fork()
         if (repeat := self._repeat) and not kwargs and repeat.fit(args):
-            return self._unflatten(repeat.run(self._weights() if self.store.names else (), args))
+            return self._unflatten(repeat.run(self._weights() if self.lowered.weights else (), args))
         inputs, values, key = self.bind(args, kwargs)
+        plan, state = self._plan, self.store.state
         # State is one value, and a call consumes it. Calls of a program without state may overlap.
-        with self.lock if self.store.state else contextlib.nullcontext():
+        with self.lock if state else contextlib.nullcontext():
             arrays, values, key = self.device_arguments(inputs, values, key)
-            executable = self.executables.get(key, lambda: self._compile(values))
-            if self._is_plain and not kwargs:
+            if plan.first is not None:
+                self._check_first(arrays, values, key)
+            executable = self._executable(plan.whole, values, key)
+            if plan.is_plain and not kwargs:
                 self._repeat = Repeat(self.device, executable, args)
-            results = self.device.run(executable, arrays)
-            self.store.carry_over(results)
-            if self._has_status and (status := self.device.get(results[-1], HOST).item()):
-                data_checks.raise_failed_check(self.lowered.module, status)
+            with process.uninterrupted() if state else contextlib.nullcontext():
+                results = self.device.run(executable, arrays + plan.constants)
+                self.store.carry_over(results)
+            if plan.whole_has_status:
+                self._raise_for(self.device.get(results[-1], HOST))
             return self._deliver(inputs, results)
+
+    def _check_first(self, arrays: list[Any], values: guards.Sizes, key: Hashable) -> None:
+        plan = self._plan
+        device = plan.checking_device
+        if device is not self.device:
+            arrays = [device.put(hlo.from_numpy(np.asarray(array))) for array in arrays]
+        executable = self._executable(plan.first, values, key, device=device)
+        self._raise_for(device.get(device.run(executable, arrays + plan.constants)[-1], HOST))
+
+    def _raise_for(self, status: torch.Tensor) -> None:
+        if number := int(status):
+            raise InputError(self._plan.messages[number - 1])
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], guards.Sizes, Hashable]:
         """The checked inputs by name, the sizes that they give, and what tells their executable from others."""
@@ -137,8 +183,8 @@ class Runtime:
         if not self._extra_sizes:
             return arrays, values, key
         for index, symbol in self._measured:
-            stage = self.executables.get((index, key), functools.partial(self._compile, values, index))
-            (count,) = self.device.run(stage, arrays + self._size_arrays(values))
+            stage = self._executable(self._plan.measuring, values, key, index)
+            (count,) = self.device.run(stage, arrays + self._size_arrays(values) + self._plan.constants)
             values = {**values, symbol: self.device.get(count, HOST).item()}
             guards.check_sizes(self.signature, values, {symbol.name: "measured from the data"})
             key = self._key(values)
@@ -154,17 +200,21 @@ class Runtime:
         tensors = [torch.tensor(number if isinstance(number, int) else 0, device=HOST) for number in numbers]
         return list(map(self.device.put, map(fitted, self._extra_sizes, tensors)))
 
-    def static_module(self, values: guards.Sizes, only_result: int | None = None) -> bytes:
-        """The module that XLA compiles for these sizes."""
+    def static_module(self, module: Any, values: guards.Sizes, only_result: int | None = None) -> Any:
+        """A copy of one of this program's modules, for these sizes."""
         if not self._is_dynamic:
-            return self.source
-        return modules.to_bytes(
-            self.refined([slot.substituted(values) for slot in self.signature.arguments], only_result)
-        )
+            return self.copy_of(module)
+        return self.refined(module, [slot.substituted(values) for slot in self.signature.arguments], only_result)
 
-    def refined(self, arguments: Sequence[Slot], only_result: int | None = None) -> Any:
+    def copy_of(self, module: Any) -> Any:
+        """In a context of its own, which no other thread touches."""
+        with self.lock:
+            source = modules.to_bytes(module)
+        return modules.parse(source)
+
+    def refined(self, module: Any, arguments: Sequence[Slot], only_result: int | None = None) -> Any:
         try:
-            return modules.refined(self.source, arguments, only_result)
+            return modules.refined(self.copy_of(module), arguments, only_result)
         except (ValueError, RuntimeError, modules.MLIRError) as error:
             given = ", ".join(map(str, arguments[len(self.store.names) :]))
             raise InputError(f"the program is not valid for {given}: {error}") from error
@@ -172,10 +222,18 @@ class Runtime:
     def compiled_text(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         with self.lock:
             _, values, key = self.device_arguments(*self.bind(args, kwargs))
-        return self.device.text(self.executables.get(key, lambda: self._compile(values)))
+        return self.device.text(self._executable(self._plan.whole, values, key))
 
-    def _compile(self, values: guards.Sizes, only_result: int | None = None) -> Any:
-        return self.device.compile(self.static_module(values, only_result))
+    def _executable(
+        self, module: Any, values: guards.Sizes, key: Hashable, only_result: int | None = None, device: Any = None
+    ) -> Any:
+        def compiled() -> Any:
+            static = self.static_module(module, values, only_result)
+            if self._plan.constants:
+                constants.make_arguments(static, self._plan.large)
+            return (device or self.device).compile(static)
+
+        return self.executables.get((module is self._plan.first, only_result, key), compiled)
 
     def _deliver(self, inputs: Mapping[str, Any], results: Sequence[Any]) -> Any:
         get, fixed = self.device.get, self.lowered.fixed_outputs

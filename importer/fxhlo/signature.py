@@ -80,6 +80,12 @@ class Signature:
         kept = {slot.name for slot in self.arguments if slot.role != "input"}
         return {slot.replaces: index for index, slot in enumerate(self.results) if slot.replaces in kept}
 
+    @property
+    def updates(self) -> dict[int, int]:
+        """The position of each result that replaces an argument, and of that argument. Weights win a shared name."""
+        positions = {slot.name: index for index, slot in reversed(list(enumerate(self.arguments)))}
+        return {index: positions[slot.replaces] for index, slot in enumerate(self.results) if slot.replaces}
+
 
 def size_symbol(name: str) -> sympy.Symbol:
     """The symbol for a named size in a signature. It assumes no sign, so that no guard simplifies away."""

@@ -5,34 +5,28 @@ from typing import Any
 
 import torch
 
-from fxhlo import torch_internals as internals
+from fxhlo.following import Follower, require_values
 from fxhlo.lower import RANDOM_STATE, Lowered
 from fxhlo.pjrt import Device
 from fxhlo.signature import WEIGHT_ROLES
 from fxhlo_maps import hlo
-from fxhlo_maps.errors import InputError
 
 
 class Store:
     """Holds the leading arguments of `@main`.
 
-    Weights that the program only reads stay shared with the model: they go to the device once, and again only after an
-    in-place change. Those that it writes to are copied at import, so that neither side sees the other's writes.
+    Weights that the program only reads follow the model's. Those that it writes to were copied at import, so that
+    neither side sees the other's writes.
     """
 
     def __init__(self, lowered: Lowered) -> None:
         self.names = [slot.name for slot in lowered.signature.arguments if slot.role in (*WEIGHT_ROLES, RANDOM_STATE)]
         self.state = lowered.signature.state
-        self.initial = {
-            name: tensor.detach().clone() if name in self.state else tensor.detach()
-            for name, tensor in lowered.weights.items()
-        }
-        if RANDOM_STATE not in self.initial:
-            self.reseed(torch.initial_seed())
-        self._shared = [(index, name) for index, name in enumerate(self.names) if name not in self.state]
+        self.initial = dict(lowered.weights)  # what `reset` goes back to
+        self._start = dict(self.initial)  # the state, until it goes to the device
+        self._follower = Follower(lowered)
         self._positions = {name: index for index, name in enumerate(self.names)}
         self._arrays: list[Any] = [None] * len(self.names)
-        self._edits: list[int | None] = [None] * len(self.names)
         self._device: Device | None = None
 
     def reseed(self, seed: int) -> None:
@@ -40,25 +34,22 @@ class Store:
             self.initial[RANDOM_STATE] = hlo.initial_random_state(seed)
 
     def reset(self) -> None:
-        for name in self.state:
+        self.set_state({name: self.initial[name] for name in self.state})
+
+    def set_state(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._start |= tensors
+        for name in tensors:
             self._arrays[self._positions[name]] = None
 
     def arrays(self, device: Device) -> list[Any]:
         self._device = device
-        for index, name in self._shared:
-            edits = internals.edit_count(self.initial[name])
-            if edits != self._edits[index]:
-                self._arrays[index] = device.put_weight(name, self._with_data(name), is_state=False)
-                self._edits[index] = edits
+        self._follower.update(self._arrays, device)
         for name in self.state:
             if self._arrays[self._positions[name]] is None:
-                self._arrays[self._positions[name]] = device.put_weight(name, self._with_data(name), is_state=True)
+                tensor = require_values(name, self._start[name])
+                self._arrays[self._positions[name]] = device.put_weight(name, tensor, is_state=True)
+                self._start[name] = self.initial[name]
         return self._arrays
-
-    def _with_data(self, name: str) -> torch.Tensor:
-        if self.initial[name].is_meta:
-            raise InputError(f"{name} is on the meta device, so it has no values to run with")
-        return self.initial[name]
 
     def carry_over(self, results: Sequence[Any]) -> None:
         for name, index in self.state.items():
@@ -66,10 +57,10 @@ class Store:
 
     def current(self, name: str) -> torch.Tensor:
         if name not in self.state:
-            return self.initial[name]
+            return self._follower.current(name) if name in self._follower else self.initial[name]
         array = self._arrays[self._positions[name]]
         if array is None or self._device is None:
-            return self.initial[name].clone()
+            return self._start[name].clone()
         return self._device.get(array, self.initial[name].device).clone()  # the next call reuses that memory
 
 

@@ -56,7 +56,6 @@ def parse_arguments():
 
 def compile_quickly():
     """Generating machine code is most of a sweep's time. XLA's passes over the module stay as they are."""
-    pjrt._ON_CPU.pop("xla_disable_hlo_passes", None)  # the older emitters cannot do without them
     for name, value in QUICK_COMPILER.items():
         with contextlib.suppress(RuntimeError):  # options come and go between versions
             jax.jit(lambda: 0, compiler_options={name: value})()

@@ -40,7 +40,9 @@ def measure_decoding(call: argparse.Namespace) -> Figures:
 
     seconds = interleaved({"fxhlo": lambda: step_time(program), "eager": lambda: step_time(decoder)}, 5)
     runtime = program._runtime
-    memory = runtime.executables.get(runtime.bind((), steps[0])[2], lambda: None).loaded.get_compiled_memory_stats()
+    memory = runtime.executables.get(
+        (False, None, runtime.bind((), steps[0])[2]), lambda: None
+    ).loaded.get_compiled_memory_stats()
     return {
         "tokens_per_second": {tool: 1 / step for tool, step in seconds.items()},
         "state_bytes": sum(program.weights[name].nbytes for name in program.signature.state),
@@ -66,7 +68,7 @@ def measure_overhead(call: argparse.Namespace) -> Figures:
     x, *rest = (torch.randn(16, device=call.device) for _ in range(9))
     program, jitted, array = fxhlo.export(lambda x: x + 1, (x,)), jax.jit(lambda x: x + 1), jax.numpy.ones(16)
     device, others = program._runtime.device, itertools.cycle(rest)
-    executable = device.compile(program.bytecode())
+    executable = device.compile(program._runtime.copy_of(program._lowered.module))
     calls = {
         "fxhlo": lambda: program(x),
         "fxhlo, a tensor at another address each time": lambda: program(next(others)),

@@ -8,7 +8,7 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import sympy
@@ -59,25 +59,28 @@ class Scope:
     """One block, and what is known inside it."""
 
     block: Any
+    end: Any  # where the next op goes
     made: ChainMap[Any, Any] = field(default_factory=ChainMap)  # so that an equal op is never made twice
     symbols: ChainMap[sympy.Symbol, Any] = field(default_factory=ChainMap)  # see symbols.py
     iterations: tuple[Value, ...] = ()  # of the enclosing loops, which keep their random draws apart
-    status: Value | None = None  # see checks.py; None where nothing is checked
-
-    def __post_init__(self) -> None:
-        self.end = ir.InsertionPoint(self.block)
+    is_checked: bool = False  # see checks.py
 
 
 class Builder:
-    """Builds `@main`. Inside `with builder.active()`, the functions of `hlo` append to it."""
+    """Builds `@main`, or edits the one in a given module. Inside `with builder.active()`, `hlo` adds ops to it."""
 
-    def __init__(self) -> None:
-        self.context = new_context()
+    def __init__(self, module: Any = None) -> None:
+        self.context = new_context() if module is None else module.context
         with self.context, ir.Location.unknown() as nowhere:
             self.location = nowhere
-            self.module = ir.Module.create()
-            self.main = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self.module.body))
-            self.scope = self.top = Scope(self.main.regions[0].blocks.append())
+            self.module = ir.Module.create() if module is None else module
+            if module is None:
+                self.main = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(self.module.body))
+                self.main.regions[0].blocks.append()
+            else:
+                self.main = ir.SymbolTable(module.operation)["main"].operation
+            block = self.main.regions[0].blocks[0]
+            self.scope = self.top = Scope(block, ir.InsertionPoint(block))
         self.site = Site()
         self.examples: Mapping[sympy.Symbol, int] = {}  # the sizes in the call that was traced
         self.size_names: dict[sympy.Symbol, str] = {}  # as the user knows them
@@ -86,7 +89,6 @@ class Builder:
         self.size_arguments: dict[sympy.Expr, Value] = {}
         self.random_state: Value | None = None
         self.measured: dict[sympy.Symbol, Value] = {}  # sizes that depend on data, as the module computes them
-        self.checks: dict[str, int] = {}  # the status that stands for each message
         self.skipped_checks = 0
         self.functions: dict[str, str] = {}  # the name of each composite's decomposition, by its text
         self.narrow = False  # whether 64-bit types will be made 32-bit ones in the end
@@ -146,11 +148,19 @@ class Builder:
         finally:
             self.scope = outer
 
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """No later op uses those that are made inside, so removing them leaves the module as if they never were."""
+        return self.inside(
+            replace(self.scope, made=self.scope.made.new_child(), symbols=self.scope.symbols.new_child())
+        )
+
     def fill(self, target: Any, region: Region) -> None:
         block = target.blocks.append(*map(self.type, region.arguments))
         outer = self.scope
         made = outer.made.new_child() if region.sees_outside else ChainMap()
-        with self.inside(Scope(block, made, outer.symbols.new_child(), outer.iterations)):
+        is_checked = outer.is_checked and region.sees_outside
+        scope = Scope(block, ir.InsertionPoint(block), made, outer.symbols.new_child(), outer.iterations, is_checked)
+        with self.inside(scope):
             results = region.body(*(Value(handle, *kind) for handle, kind in zip(block.arguments, region.arguments)))
             emit_many("return", results, [])
 
@@ -177,9 +187,7 @@ class Builder:
     def _labels(self, labels: Any) -> Any:
         return ir.DictAttr.get({key: self._label(label) for key, label in labels.items()})
 
-    def _label(self, label: str | int | list[str]) -> Any:
-        if isinstance(label, list):
-            return ir.ArrayAttr.get(list(map(string_attribute, label)))
+    def _label(self, label: str | int) -> Any:
         return string_attribute(label) if isinstance(label, str) else self.attribute(f"{label} : i32")
 
 
@@ -256,6 +264,7 @@ def _encodable(text: str) -> str:
 def new_context() -> Any:
     _register_passes()
     context = mlir.make_ir_context()
+    context.enable_multithreading(False)  # a forked process would wait for threads that it does not have
     # JAX does not register the dialect of quantised types, but this pass brings it in.
     run_passes(ir.Module.create(ir.Location.unknown(context)), "vhlo-legalize-to-stablehlo")
     return context

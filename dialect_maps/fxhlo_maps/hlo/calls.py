@@ -34,7 +34,6 @@ def composite(
     """A `stablehlo.composite` whose decomposition is `body(*operands)`.
 
     Further operands follow these: the attributes' dynamic sizes, then whatever else the body takes from around it.
-    If the body makes run-time checks, their status is one more result of the op.
     """
     if not re.fullmatch(r"[^\s.]+\.\S+", name):
         raise UnsupportedError(f"a composite's name needs a namespace, as in mylib.op, but this is {name!r}")
@@ -48,20 +47,20 @@ def composite(
     function = ir.Operation.create("func.func", regions=1, ip=ir.InsertionPoint(builder.module.body))
     block = function.regions[0].blocks.append(*(builder.type(operand.type) for operand in operands))
     arguments = [Value(handle, *operand.type) for handle, operand in zip(block.arguments, operands)]
-    site, outer, skipped = builder.site, builder.scope, builder.skipped_checks
-    with builder.inside(Scope(block, ChainMap(), outer.symbols.new_child(), outer.iterations)):
+    site, outer, skipped, draws = builder.site, builder.scope, builder.skipped_checks, builder.draws
+    with builder.inside(
+        Scope(block, ir.InsertionPoint(block), ChainMap(), outer.symbols.new_child(), outer.iterations)
+    ):
         _read_sizes_from(arguments, outer)
-        builder.scope.status = unchecked = None if outer.status is None else hlo.as_value(0, outer.status.dtype)
         given = body(*arguments[: len(arguments) - len(dynamic)])
         results = [given] if isinstance(given, Value) else list(given)
-        if has_checks := builder.scope.status is not unchecked:
-            assert builder.scope.status is not None
-            results.append(builder.scope.status)
         ir.Operation.create("func.return", operands=[result.handle for result in results], ip=builder.scope.end)
-    if outer.status is not None and builder.skipped_checks > skipped:
+    if outer.is_checked and builder.skipped_checks > skipped:
         # A status among its results would change what the composite means. So its checks are made beside it.
         builder.locate(site)
-        body(*operands[: len(operands) - len(dynamic)])
+        builder.draws = draws
+        with builder.aside():
+            body(*operands[: len(operands) - len(dynamic)])
     builder.locate(site)
     if not all(hlo.is_defined(size) for result in results for size in result.shape):
         raise UnsupportedError(f"a result of the composite {name} has a shape that depends on data")
@@ -82,10 +81,7 @@ def composite(
         loc=builder.location,
         ip=outer.end,
     )
-    values = [Value(handle, *result.type) for handle, result in zip(operation.results, results)]
-    if has_checks and outer.status is not None:
-        outer.status = hlo.select(outer.status != 0, outer.status, values.pop())
-    return values
+    return [Value(handle, *result.type) for handle, result in zip(operation.results, results)]
 
 
 def _read_sizes_from(arguments: Sequence[Value], outer: Scope) -> None:
@@ -113,11 +109,16 @@ def remove_unused(block: Any) -> None:
     """MLIR's own clean-up keeps every composite, because it cannot tell that they have no effects."""
     for operation in reversed(list(block.operations)[:-1]):
         is_used = any(next(iter(result.uses), None) is not None for result in operation.results)
-        if is_used or "has_side_effect" in operation.attributes:
+        if is_used or _has_effects(operation):
             for inner in _blocks_in(operation):
                 remove_unused(inner)
         else:
             operation.erase()
+
+
+def _has_effects(operation: Any) -> bool:
+    inner = (each for block in _blocks_in(operation) for each in block.operations)
+    return "has_side_effect" in operation.attributes or any(map(_has_effects, inner))
 
 
 def _capture(entry: Any) -> list[Any]:

@@ -1,20 +1,16 @@
-"""Conditions on data that eager raises for and XLA does not.
+"""Conditions on data that eager raises for, and StableHLO cannot.
 
-A module with run-time checks computes a status: 0, or the number of the first check that failed. Each block holds its
-own, and branches and loops pass it on as one more result.
+Each is a mark in the module under construction: a custom call that takes one truth value. The importer then either
+removes the marks, or turns them into a status.
 """
 
 from collections.abc import Callable
-
-import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo.builder import current
 from fxhlo_maps.hlo.value import Value
 
-
-def enable_checks() -> None:
-    current().scope.status = hlo.as_value(0, torch.int32)
+CHECK = "fxhlo.check"
 
 
 def check(holds: Callable[[], Value], problem: str) -> None:
@@ -23,15 +19,17 @@ def check(holds: Callable[[], Value], problem: str) -> None:
     A module built without run-time checks assumes it, and never calls `holds`.
     """
     builder = current()
-    status, site = builder.scope.status, builder.site
-    if status is None:
+    if not builder.scope.is_checked:
         builder.skipped_checks += 1
         return
-    truths = holds()
+    site = builder.site
     place = f"in {site.module or 'the top-level module'}, " + (
         f"at {site.source}" if site.file else f"node {site.node}"
     )
-    message = f"{site.op}: {builder.worded(problem)}\n  {place}" + (f"\n    {site.code}" if site.code else "")
-    number = builder.checks.setdefault(message, len(builder.checks) + 1)
-    passed = hlo.reduce_all(truths, list(range(truths.rank))) if truths.rank else truths
-    builder.scope.status = hlo.select(passed | (status != 0), status, hlo.as_value(number, torch.int32))
+    mark_check(holds, f"{site.op}: {builder.worded(problem)}\n  {place}" + (f"\n    {site.code}" if site.code else ""))
+
+
+def mark_check(holds: Callable[[], Value], message: str) -> None:
+    with current().aside():
+        truths = holds()
+        hlo.custom_call(CHECK, [hlo.reduce_all(truths, range(truths.rank))], [], {"message": message})

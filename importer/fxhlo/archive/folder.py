@@ -1,22 +1,25 @@
 """Writes and reads the files of a saved program."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from safetensors import SafetensorError
 
 from fxhlo import modules
-from fxhlo.archive import calling, manifest, tensors
+from fxhlo.archive import calling, format_1, manifest, tensors
 from fxhlo.archive.replacing import located
 from fxhlo.archive.samples import Sample
 from fxhlo.archive.trees import DTYPES
 from fxhlo.lower import Lowered
+from fxhlo.origins import Origins
+from fxhlo.transforms import checks, constants
 from fxhlo_maps.errors import ArchiveError
 from fxhlo_maps.hlo import dtype_name
 
-BYTECODE, TEXT = "module.mlirbc", "module.mlir"
+BYTECODE, TEXT, CHECKS = "module.mlirbc", "module.mlir", "checks.mlirbc"
 WEIGHTS, EXTRAS = "weights.safetensors", "extras.safetensors"
 SAMPLE = ("sample_inputs.safetensors", "sample_outputs.safetensors")
 
@@ -28,8 +31,11 @@ class Saved(NamedTuple):
 
 def write(folder: Path, lowered: Lowered, sample: Sample | None, target_version: str | None) -> None:
     contents = calling.encode(lowered)
-    (folder / BYTECODE).write_bytes(modules.portable(lowered.module, target_version))
-    (folder / TEXT).write_bytes(modules.text(lowered.module).encode())
+    module = lowered.module
+    (folder / BYTECODE).write_bytes(modules.portable(module, target_version))
+    (folder / TEXT).write_bytes(modules.text(module).encode())
+    if lowered.checks is not None:
+        (folder / CHECKS).write_bytes(modules.portable(lowered.checks, target_version))
     in_state_dict = set(lowered.state_dict_names.values())
     homes = {
         name: None if tensor.is_meta else WEIGHTS if name in in_state_dict else EXTRAS
@@ -85,11 +91,35 @@ def _read(folder: Path) -> Saved:
     contents = manifest.read(folder)
     paths = {name: folder / name for name in contents["files"]}  # no other file has been checked
     lowered = calling.decode(contents, _module(paths[BYTECODE], contents), _weights(paths, contents["weights"]))
+    lowered = _ready(lowered)
+    if CHECKS in paths:
+        lowered = replace(lowered, checks=_checks(_module(paths[CHECKS], contents), lowered))
+    elif contents["format_version"] == 1:
+        lowered = format_1.upgraded(lowered, contents)
     if SAMPLE[0] not in paths:
         return Saved(lowered, None)
     sides = zip(SAMPLE, (lowered.signature.arguments, lowered.signature.results))
     sample = (tensors.read(paths[file], {slot.name: slot.model_dtype for slot in slots}) for file, slots in sides)
     return Saved(lowered, Sample(*sample))
+
+
+def _ready(lowered: Lowered) -> Lowered:
+    """With the large constants held once, and the weights in memory that a device can share."""
+    weights, signature = cast(dict[str, torch.Tensor], lowered.weights), lowered.signature
+    taken = {slot.name for slot in signature.arguments if slot.role != "input"}
+    baked = {name: weights[name] for name in weights.keys() - taken}
+    lowered = replace(lowered, template=constants.taken_out(lowered.template, baked))
+    for name in weights:
+        weights[name] = weights[name].clone()  # one at a time, so that no more is held twice
+    return replace(
+        lowered, origins=Origins({name: weights[name] for name in weights.keys() & taken - signature.state.keys()})
+    )
+
+
+def _checks(module: Any, lowered: Lowered) -> Any:
+    if not checks.fits(module, lowered.template):
+        raise ArchiveError(f"{CHECKS} does not belong to {BYTECODE}")
+    return module
 
 
 def _module(path: Path, contents: Mapping[str, Any]) -> Any:
@@ -102,7 +132,7 @@ def _module(path: Path, contents: Mapping[str, Any]) -> Any:
     try:
         return modules.from_portable(path.read_bytes())
     except ValueError:
-        raise ArchiveError(f"{BYTECODE} is not a StableHLO portable artifact") from None
+        raise ArchiveError(f"{path.name} is not a StableHLO portable artifact") from None
 
 
 def _weights(paths: Mapping[str, Path], listed: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -12,7 +12,7 @@ from fxhlo_maps.errors import ArchiveError
 NAME = "manifest.json"
 FORMAT, TORCH_XLA_FORMAT = "fxhlo", "fxhlo-torch-xla"
 # Raise this with any change that an older reader would misread, and keep reading the older versions.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_SIZE = 32 * 2**20
 DEEPEST_NESTING = 100
 

@@ -29,7 +29,7 @@ class Reproducer:
     def of(cls, program: Program, args: Sequence[Any], expected: torch.Tensor, node: NodeResult) -> Self:
         runtime = program._runtime
         arrays, sizes, _ = runtime.device_arguments(*runtime.bind(args, {}))
-        text = modules.text(modules.parse(runtime.static_module(sizes)))
+        text = modules.text(runtime.static_module(runtime.lowered.module, sizes))
         expected = expected.detach().to("cpu", program.signature.results[0].dtype, copy=True)  # a target may narrow it
         return cls(text, [np.array(array) for array in arrays], expected, node)
 

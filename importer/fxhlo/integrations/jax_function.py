@@ -1,21 +1,22 @@
 """A program as a pure JAX function and its weights."""
 
+import functools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from fxhlo import data_checks, guards
-from fxhlo.integrations import jax_primitive, jax_sizes
+from fxhlo import guards, modules
+from fxhlo.integrations import jax_primitive, jax_sizes, jax_status
 from fxhlo.integrations.sharding import Mesh
-from fxhlo.modules import without_quantized_types
 from fxhlo.runtime import EXECUTABLES_KEPT, BoundedCache, Runtime
 from fxhlo.signature import Slot
 from fxhlo.structure import child_keys
 from fxhlo.torch_internals import pytree
+from fxhlo.transforms import checks, constants, exact
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_maps.hlo import TensorType
@@ -29,8 +30,8 @@ def to_jax(runtime: Runtime) -> tuple[dict[str, Any], "JaxFunction"]:
     roles = {slot.role for slot in runtime.signature.results}
     if "size" in roles:
         raise UnsupportedError("a size in this program depends on data, and JAX needs every shape before it runs")
-    if data_checks.STATUS in roles:
-        raise UnsupportedError("a JAX function cannot raise for its data; import the program without checks=True")
+    if checks.STATUS in roles:
+        raise UnsupportedError("a JAX function has no status to give; import the program without checks=True")
     store, weights = runtime.store, {}
     with runtime.lock:
         for name in store.names:
@@ -68,9 +69,9 @@ class JaxFunction:
                 raise InputError(f"{slot.name}: expected the shape {list(slot.sizes)}, but got {list(array.shape)}")
         slots = [slot for slot in arguments[held:] if slot.name in inputs]
         inputs |= {slot.name: _array(slot, inputs[slot.name]) for slot in slots if slot.number is None}
-        self._check_data(inputs)
+        self._check_fixed(inputs)
 
-        values, module = self._fit([(slot, inputs[slot.name]) for slot in slots])
+        values, key = self._fit([(slot, inputs[slot.name]) for slot in slots])
         for slot in arguments[held:]:
             arrays.append(inputs[slot.name] if slot.number is None else _size(slot, values))
         # An update keeps the dtype that it came in, so that it can be passed back. An output keeps the model's.
@@ -82,7 +83,26 @@ class JaxFunction:
             )
             for slot in self._signature.results
         ]
-        return self._deliver(weights, jax_primitive.call(module, arrays, types))
+        return self._deliver(weights, self._results(arrays, types, values, key))
+
+    def _results(self, arrays: list[Any], types: list[Any], values: jax_sizes.Dimensions, key: Hashable) -> list[Any]:
+        def call(module: Any, kinds: list[Any]) -> list[Any]:
+            source = functools.cache(functools.partial(self._source, module, None if key is None else dict(values)))
+            made = self._modules.get((id(module), key), lambda: jax_primitive.Module(source))
+            return jax_primitive.call(made, arrays, kinds)
+
+        lowered = self._lowered
+        if lowered.checks is None:
+            return call(lowered.template, types)
+        *results, status = call(lowered.checks, [*types * checks.gives_all(lowered.checks), ((), np.dtype(np.int32))])
+        return jax_status.checked(status, results or call(lowered.template, types), checks.messages_of(lowered.checks))
+
+    def _source(self, module: Any, values: guards.Sizes | None, platform: str) -> bytes:
+        """JAX compiles with the user's options, and fixes symbolic sizes itself once it knows them."""
+        module = self._runtime.copy_of(module) if values is None else self._runtime.static_module(module, values)
+        module = constants.written_out(module, self._lowered.weights)
+        exact.prepare(module, platform, has_simplifier=True)
+        return modules.to_bytes(module)
 
     def _check_names(self, weights: Any) -> None:
         if not isinstance(weights, Mapping):
@@ -92,16 +112,15 @@ class JaxFunction:
         if unknown := weights.keys() - set(self._runtime.store.names):
             raise InputError(f"the program takes no weight named {min(unknown)}")
 
-    def _check_data(self, inputs: Mapping[str, Any]) -> None:
-        """As far as it is known yet: under a transformation, arrays have no values."""
+    def _check_fixed(self, inputs: Mapping[str, Any]) -> None:
         rules = self._lowered.input_rules
         for name, fixed in rules.fixed.items():
             if isinstance(inputs[name], jax.core.Tracer):
                 raise InputError(f"{name} is fixed at {fixed!r} in this program, so make it static for jax.jit")
         guards.InputRules(rules.fixed).check(inputs)
 
-    def _fit(self, given: list[tuple[Slot, Any]]) -> tuple[jax_sizes.Dimensions, jax_primitive.Module]:
-        """The named sizes, and the module for them. JAX fixes symbolic sizes itself, once it knows them."""
+    def _fit(self, given: list[tuple[Slot, Any]]) -> tuple[jax_sizes.Dimensions, Hashable]:
+        """The named sizes, and what tells their module from others: None if they are symbolic."""
         shapes = [(slot, x.shape if slot.number is None else [x]) for slot, x in given]
         for slot, x in given:
             if slot.number is not None and isinstance(x, jax.core.Tracer):
@@ -115,12 +134,7 @@ class JaxFunction:
             ]
             values = guards.solve_sizes(self._signature, metas)
             key = frozenset(values.items())
-
-        def module() -> jax_primitive.Module:
-            source = self._runtime.source if key is None else self._runtime.static_module(dict(values))
-            return jax_primitive.Module(without_quantized_types(source))
-
-        return values, self._modules.get(key, module)
+        return values, key
 
     def _deliver(self, weights: Mapping[str, Any], results: list[Any]) -> Any:
         structure, pairs = self._lowered.structure, list(zip(self._signature.results, results))
@@ -134,10 +148,6 @@ class JaxFunction:
 
 def _model_dtype(slot: Slot) -> torch.dtype:
     return slot.narrowed_from or slot.dtype
-
-
-def _is_on_this_host(array: Any) -> bool:
-    return not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True)
 
 
 def _size(slot: Slot, values: jax_sizes.Dimensions) -> Any:

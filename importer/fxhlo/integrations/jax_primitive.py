@@ -1,6 +1,7 @@
 """A JAX primitive whose lowering is a finished StableHLO module."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,9 @@ from fxhlo_maps.errors import UnsupportedError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Module:
-    """A module's bytes. JAX hashes and prints a primitive's parameters, and these may be large."""
+    """JAX hashes and prints a primitive's parameters, and a module may be large."""
 
-    source: bytes
+    source: Callable[[str], bytes]  # for a platform
 
     def __repr__(self) -> str:
         return "@main"
@@ -33,9 +34,9 @@ def _types(*arrays: Any, module: Module, results: Any) -> list[Any]:
     return [jax.core.ShapedArray(shape, dtype) for shape, dtype in results]
 
 
-def _lower(context: Any, *operands: Any, module: Module, results: Any) -> list[Any]:
+def _lower(platform: str, context: Any, *operands: Any, module: Module, results: Any) -> list[Any]:
     outer = context.module_context
-    inner = ir.Module.parse(module.source, outer.context)
+    inner = ir.Module.parse(module.source(platform), outer.context)
     main = modules.main_of(inner)
     for labels in ("arg_attrs", "res_attrs"):  # which buffers are reused is now the caller's choice
         if labels in main.attributes:
@@ -83,7 +84,8 @@ _PRIMITIVE = Primitive("fxhlo")
 _PRIMITIVE.multiple_results = True
 _PRIMITIVE.def_abstract_eval(_types)
 _PRIMITIVE.def_impl(_eagerly)
-mlir.register_lowering(_PRIMITIVE, _lower)
+for _platform in (None, "cpu", "cuda"):
+    mlir.register_lowering(_PRIMITIVE, functools.partial(_lower, _platform or ""), _platform)
 batching.primitive_batchers[_PRIMITIVE] = _one_by_one
 ad.primitive_jvps[_PRIMITIVE] = _no_derivative
 _jitted = jax.jit(

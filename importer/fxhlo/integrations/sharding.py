@@ -17,6 +17,7 @@ from fxhlo.integrations import jax_primitive
 from fxhlo.lower import RANDOM_STATE, Lowered
 from fxhlo.pjrt import Device
 from fxhlo.signature import Slot
+from fxhlo.transforms.editing import dtype_in
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError
 from fxhlo_maps.hlo.dtypes import numpy_dtype
@@ -70,56 +71,64 @@ class Mesh(Device):
     def can_view(self, tensor: torch.Tensor) -> bool:
         return False
 
+    def shares(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+        return False
+
     def put_weight(self, name: str, tensor: torch.Tensor, *, is_state: bool) -> Any:
         return self.place(name, hlo.to_numpy(tensor))
 
-    def compile(self, module: bytes) -> Any:
-        arguments, results, state = self.signature.arguments, self.signature.results, self.signature.state
-        parsed = modules.parse(module)
-        kind = modules.main_of(parsed).attributes["function_type"].value
-        if len(kind.results) < len(results):  # the part that measures a size, which updates nothing
-            results, state = tuple(slot for slot in results if slot.role == "size")[:1], {}
-        inner = jax_primitive.Module(modules.without_quantized_types(module))
-        types = [(each.shape, numpy_dtype(slot.dtype)) for slot, each in zip(results, kind.results)]
+    def compile(self, module: Any) -> Any:
+        self.prepare(module)
+        main = modules.main_of(module)
+        kind = main.attributes["function_type"].value
+        arguments, results = (modules.labels_of(main, side) for side in ("arg_attrs", "res_attrs"))
+        names = [_label(row, "fxhlo.name") for row in arguments]
+        given, types = (
+            [(each.shape, numpy_dtype(dtype_in(each))) for each in side] for side in (kind.inputs, kind.results)
+        )
+        source = modules.to_bytes(module)
+        inner = jax_primitive.Module(lambda platform: source)
 
-        def main(*arrays: Any) -> list[Any]:
+        def call(*arrays: Any) -> list[Any]:
             return jax_primitive.call(inner, arrays, types)
 
         partitioned = jax.jit(
-            main,
-            in_shardings=[self._sharding(slot.name, each.shape) for slot, each in zip(arguments, kind.inputs)],
+            call,
+            in_shardings=[self._sharding(name, shape) for name, (shape, _) in zip(names, given)],
             # An output stays where XLA computes it, so that no device must hold all the gradients or all the logits.
             out_shardings=[
-                self._sharding(slot.replaces, shape) if slot.replaces else None
-                for slot, (shape, _) in zip(results, types)
+                self._sharding(name, shape) if (name := _label(row, "fxhlo.replaces")) else None
+                for row, (shape, _) in zip(results, types)
             ],
-            donate_argnums=[index for index, slot in enumerate(arguments) if slot.name in state],
+            donate_argnums=[index for index, row in enumerate(arguments) if modules.ALIAS in row],
             keep_unused=True,
         )
-        examples = [
-            jax.ShapeDtypeStruct(each.shape, numpy_dtype(slot.dtype)) for slot, each in zip(arguments, kind.inputs)
-        ]
         with jax.enable_x64(True), jax.set_mesh(self.mesh):
-            return partitioned.lower(*examples).compile(self.settings)
+            return partitioned.lower(*(jax.ShapeDtypeStruct(*each) for each in given)).compile(self.overrides()), names
 
     def text(self, executable: Any) -> str:
-        return executable.as_text()
+        return executable[0].as_text()
 
     def run(self, executable: Any, arguments: Sequence[Any]) -> list[Any]:
-        named = {slot.name: each for slot, each in zip(self.signature.arguments, arguments, strict=True)}
-        inputs = {name: each for name, each in named.items() if not isinstance(each, jax.Array)}
+        compiled, names = executable
+        named = list(zip(names, arguments, strict=True))
         if self.mesh.is_multi_process and not self._has_run:  # to compare at every call would cost a round trip
-            _compare_between_processes(inputs.items(), "give every process the whole batch, and it takes its share")
+            inputs = [(name, each) for name, each in named if not isinstance(each, jax.Array)]
+            _compare_between_processes(inputs, "give every process the whole batch, and it takes its share")
         self._has_run = True
-        arrays = (named | {name: self.place(name, each) for name, each in inputs.items()}).values()
+        arrays = [each if isinstance(each, jax.Array) else self.place(name, each) for name, each in named]
         with jax.enable_x64(True), jax.set_mesh(self.mesh):
-            return executable(*arrays)
+            return compiled(*arrays)
 
     def get(self, array: Any, where: torch.device) -> torch.Tensor:
         if not (array.is_fully_addressable or array.is_fully_replicated):
             with jax.enable_x64(True), jax.set_mesh(self.mesh):
                 array = jax.jit(_same, out_shardings=self._sharding(None))(array)
         return hlo.from_numpy(np.asarray(array)).to(where)
+
+
+def _label(row: Any, key: str) -> Any:
+    return row[key].value if key in row else None
 
 
 def _same(array: Any) -> Any:

@@ -9,7 +9,6 @@ from fxhlo.lower import lower
 from fxhlo.options import Options
 from fxhlo.program import Program
 from fxhlo.training.algorithms import algorithm_for
-from fxhlo.training.gradients import Gradients
 from fxhlo.training.joint import JointTrace
 from fxhlo.training.optimizers import TracedOptimizer
 from fxhlo.training.step import TrainingStep
@@ -31,7 +30,7 @@ def export_gradients(
     trace = JointTrace(model, args, kwargs, dynamic_shapes, settings)
     with trace.recording():
         loss, gradients = trace.differentiate(dict(model.named_parameters()))
-    return Gradients(lower(trace.captured((loss, gradients)), settings), settings.placement, gradients.keys())
+    return Program(lower(trace.captured((loss, gradients)), settings), settings.placement)
 
 
 def export_training_step(

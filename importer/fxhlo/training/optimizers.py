@@ -99,7 +99,7 @@ class _Group:
         self.settings, self.values = algorithm.settings(group), algorithm.rates(group)
         is_double = any(each.dtype in (torch.float64, torch.complex128) for each in parameters.values())
         self.dtype = torch.float64 if is_double else torch.float32
-        with torch.inference_mode(False):  # the program notices a new rate by the tensor's count of writes
+        with torch.inference_mode(False):  # they are written to later, in any mode
             self.rates = {key: torch.tensor(value, dtype=self.dtype) for key, value in self.values.items()}
 
     def name_of(self, key: str) -> str:

@@ -190,7 +190,7 @@ def test_calls_that_are_refused():
         "a JAX or NumPy array, but got a Tensor": (weights, words(2)),
         "but got float32": (weights, jnp.ones(2)),
         "axis 0 must be 2": (weights, jnp.array([1, 2, 3])),
-        "the id 7 is out of range": (weights, jnp.array([1, 7])),
+        "out of range for an axis of size 7": (weights, jnp.array([1, 7])),
     }
     for message, args in refused.items():
         with pytest.raises(fxhlo.InputError, match=message):
