@@ -54,6 +54,10 @@ def write(
     if reduce not in _REDUCTIONS:
         raise UnsupportedError(f"{reduce!r} is not a reduction: use sum, prod, mean, amax or amin")
     combine, identity = _REDUCTIONS[reduce]
+    if combine in (hlo.add, hlo.multiply) and hlo.widened(x.dtype) != x.dtype:
+        # In bfloat16 a count would stall at 256. Eager's does in some kernels, but most work in float32.
+        terms = hlo.widen(new if isinstance(new, Value) else hlo.as_value(new, x.dtype))
+        return write(hlo.widen(x), indices, axes, at, terms, reduce, include_self).to(x.dtype)
     start = x if include_self else hlo.scatter(x, indices, axes, identity(x.dtype), at)
     total = hlo.scatter(start, indices, axes, new, at, combine)
     if reduce != "mean":
@@ -107,7 +111,7 @@ def index_copy(x: Value, axis: Axis, index: Value, new: Value) -> Value:
 
 @rule(aten.index_add)
 def index_add(x: Value, axis: Axis, index: Value, new: Value, *, alpha: Scalar) -> Value:
-    scaled = new if hlo.is_number(alpha, 1) else new * hlo.as_value(alpha, new.dtype)
+    scaled = new if hlo.is_number(alpha, 1) else hlo.widen(new) * hlo.widen(hlo.as_value(alpha, new.dtype))
     return index_reduce(x, axis, index, scaled, "sum", include_self=True)
 
 

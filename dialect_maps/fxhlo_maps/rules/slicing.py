@@ -137,7 +137,7 @@ def unfold(x: Value, axis: Axis, size: Size, step: Size, *, out: TensorType) -> 
     return hlo.move_axis(hlo.take(x, _windows(count, size, step), axis), axis + 1, -1)
 
 
-@rule(aten.unfold_backward)
+@rule(aten.unfold_backward, widen="gradient")
 def unfold_backward(gradient: Value, shape: list[Size], axis: int, size: Size, step: Size) -> Value:
     if not shape:
         return hlo.reduce_sum(gradient, range(gradient.rank))

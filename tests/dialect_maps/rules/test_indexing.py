@@ -135,3 +135,26 @@ def test_squeezing_a_symbolic_size_that_was_one():
     program = assert_matches_eager(lambda x: x[3::2].squeeze(0), *calls, dynamic_shapes=shapes)
     with pytest.raises(fxhlo.InputError):
         program(torch.randn(6, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_terms_are_summed_in_float32(dtype):
+    """Eager's own count stalls in some of these, so the exact one is the reference."""
+
+    def totals(x, index, ones):
+        every = index[:, None].expand_as(ones)
+        return (
+            x.scatter_add(0, every, ones),
+            x.scatter(0, every, 1, reduce="add"),
+            x.scatter_reduce(0, every, ones * 3, "mean", include_self=False),
+            x.index_add(0, index, ones, alpha=2),
+            x.index_put((index,), ones, accumulate=True),
+            x.put(index, ones[:, 0], accumulate=True),
+            torch.ops.aten.embedding_dense_backward(ones, index, 2, -1, False),
+            torch.ops.aten.unfold_backward(ones.view(-1, 64).repeat(4, 8), [1023], 0, 512, 1),
+        )
+
+    x, index, ones = torch.zeros(2, 2), torch.zeros(4096, dtype=torch.long), torch.ones(4096, 2)
+    args = x.to(dtype), index, ones.to(dtype)
+    for ours, exact in zip(fxhlo.export(totals, args)(*args), totals(x, index, ones), strict=True):
+        assert torch.equal(ours, exact.to(dtype))
