@@ -93,7 +93,7 @@ def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
 
 @decomposition(aten._compute_linear_combination)
 def linear_combination(x: Tensor, coefficients: Tensor) -> Tensor:
-    return torch.tensordot(coefficients.to(x.dtype), x, 1)
+    return (coefficients.to(x.dtype)[(..., *[None] * (x.dim() - 1))] * x).sum(1)
 
 
 @decomposition(aten._weight_norm)

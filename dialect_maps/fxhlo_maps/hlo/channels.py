@@ -47,7 +47,7 @@ def is_global_pooling(x: Value, axes: Sequence[int]) -> bool:
 def sum_pixels(x: Value) -> Value:
     """As a product with ones. On the CPU, XLA would fuse earlier layers into a `reduce`, and run them slowly."""
     pixels = hlo.reshape(channels_last(x), [x.shape[0], sizes.product(x.shape[2:]), x.shape[1]])
-    return hlo.dot_general(pixels, hlo.full([pixels.shape[1]], 1, x.dtype), ([1], [0]), is_exact=True)
+    return hlo.dot_general(pixels, hlo.full([pixels.shape[1]], 1, x.dtype), ([1], [0]))
 
 
 def pointwise(name: str, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:

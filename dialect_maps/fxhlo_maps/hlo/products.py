@@ -1,6 +1,7 @@
 """Ops that sum products: matrix products, convolution, triangular systems and Fourier transforms."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
@@ -12,14 +13,16 @@ from fxhlo_maps.hlo.reductions import padding_attribute, window_count
 from fxhlo_maps.hlo.value import Value
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
+# Which of torch's settings lets eager's kernel multiply float32 in fewer bits. `set_float32_matmul_precision` writes
+# "matmul". With None nothing does, as for an op that only happens to be lowered with a product.
+Setting = Literal["matmul", "conv", "rnn"] | None
 _PRECISIONS = {"none": "HIGHEST", "ieee": "HIGHEST", "tf32": "HIGH", "bf16": "DEFAULT"}
 
 
-def _precision(is_exact: bool = False) -> str:
+def _precision(setting: Setting, dtype: torch.dtype) -> str:
     """Left unstated, accelerators multiply float32 in fewer bits. Allow that only where torch has been told to."""
-    # The newer setting can always be read, and `torch.set_float32_matmul_precision` writes it too.
-    setting = "ieee" if is_exact else torch.backends.mkldnn.matmul.fp32_precision
-    return listed([f"#stablehlo<precision {_PRECISIONS[setting]}>"] * 2)
+    allowed = getattr(torch.backends.mkldnn, setting).fp32_precision if setting and dtype == torch.float32 else "ieee"
+    return listed([f"#stablehlo<precision {_PRECISIONS[allowed]}>"] * 2)
 
 
 def dot_general(
@@ -28,7 +31,7 @@ def dot_general(
     contract: AxisPairs,
     batch: AxisPairs = ((), ()),
     dtype: torch.dtype | None = None,
-    is_exact: bool = False,
+    setting: Setting = None,
 ) -> Value:
     """The result has the batch axes, then the other axes of `a`, then those of `b`. Sums are kept in `dtype`."""
     if a.dtype == torch.bool:
@@ -44,19 +47,19 @@ def dot_general(
         f"#stablehlo.dot<lhs_batching_dimensions = {listed(batch[0])}, rhs_batching_dimensions = {listed(batch[1])}, "
         f"lhs_contracting_dimensions = {listed(contract[0])}, rhs_contracting_dimensions = {listed(contract[1])}>"
     )
-    result = TensorType(shape, dtype or a.dtype)
-    return emit("dot_general", [a, b], result, dot_dimension_numbers=numbers, precision_config=_precision(is_exact))
+    result, precision = TensorType(shape, dtype or a.dtype), _precision(setting, a.dtype)
+    return emit("dot_general", [a, b], result, dot_dimension_numbers=numbers, precision_config=precision)
 
 
-def matmul(a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
+def matmul(a: Value, b: Value, dtype: torch.dtype | None = None, setting: Setting = None) -> Value:
     """Matrices in the last two axes; the axes before them broadcast."""
     if b.rank == 2 and b.transposed_from:  # if `a` is one row, XLA would carry out the transpose, and copy a weight
-        return dot_general(a, b.transposed_from[0], ([a.rank - 1], [1]), dtype=dtype)
+        return dot_general(a, b.transposed_from[0], ([a.rank - 1], [1]), dtype=dtype, setting=setting)
     if b.rank == 2:
-        return dot_general(a, b, ([a.rank - 1], [0]), dtype=dtype)
+        return dot_general(a, b, ([a.rank - 1], [0]), dtype=dtype, setting=setting)
     batch = hlo.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (hlo.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return dot_general(a, b, ([len(batch) + 1], [len(batch)]), (range(len(batch)),) * 2, dtype)
+    return dot_general(a, b, ([len(batch) + 1], [len(batch)]), (range(len(batch)),) * 2, dtype, setting)
 
 
 def convolution(
@@ -86,7 +89,7 @@ def convolution(
         for axis, (count, stride) in enumerate(zip(space, strides), 1):
             x = hlo.slice_axis(x, axis, 0, count, stride)
         pixels = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
-        mixed = matmul(pixels, hlo.transpose(hlo.reshape(kernel, kernel.shape[:2]), [1, 0]), dtype)
+        mixed = matmul(pixels, hlo.transpose(hlo.reshape(kernel, kernel.shape[:2]), [1, 0]), dtype, "conv")
         return channels.channels_first(hlo.reshape(mixed, [batch, *space, outputs]))
     for axis, (count, size, (low, _)) in enumerate(zip(space, spread, padding)):
         reach = sizes.plain((kernel.shape[axis + 2] - 1) * dilations[axis] + 1)
@@ -104,7 +107,7 @@ def convolution(
         rhs_dilation=array_attribute(dilations),
         feature_group_count=f"{groups} : i64",
         batch_group_count=f"{batch_groups} : i64",
-        precision_config=_precision(),
+        precision_config=_precision("conv", x.dtype),
     )
     return channels.channels_first(result)
 

@@ -24,7 +24,7 @@ def by_head(a: Value, b: Value, contracted: int) -> Value:
     batch = hlo.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (hlo.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
     axes = range(len(batch))
-    product = hlo.dot_general(a, b, ([a.rank - 1], [b.rank + contracted]), (axes, axes), hlo.widened(a.dtype))
+    product = hlo.dot_general(a, b, ([a.rank - 1], [b.rank + contracted]), (axes, axes), hlo.widened(a.dtype), "matmul")
     return hlo.reshape(product, [*batch[:-1], *shape[-3:-1], product.shape[-1]]) if shared else product
 
 

@@ -17,7 +17,7 @@ def _over_queries(a: Value, b: Value, heads: Size) -> Value:
     """The transpose of `a` times `b`, also summed over the query heads that share each of the key's `heads`."""
     rows = sizes.floor_divide(a.shape[1], heads) * a.shape[2]
     a, b = (hlo.reshape(x, [x.shape[0], heads, rows, x.shape[3]]) for x in (a, b))
-    return hlo.dot_general(a, b, ([2], [2]), ([0, 1], [0, 1]), hlo.widened(a.dtype))
+    return hlo.dot_general(a, b, ([2], [2]), ([0, 1], [0, 1]), hlo.widened(a.dtype), "matmul")
 
 
 def _gradients(

@@ -56,7 +56,7 @@ class Geometry(NamedTuple):
         patches = hlo.reshape(wide, [shape[0], self.groups, inputs, *wide.shape[2:]])
         kernel = hlo.reshape(kernel, [self.groups, sizes.floor_divide(outputs, self.groups), inputs, *lengths])
         summed = list(range(2, kernel.rank)), list(range(2, patches.rank, 2))
-        total = hlo.dot_general(kernel, patches, summed, ([0], [1]), hlo.widened(wide.dtype))
+        total = hlo.dot_general(kernel, patches, summed, ([0], [1]), hlo.widened(wide.dtype), "conv")
         return hlo.reshape(hlo.move_axis(total, 2, 0), shape)
 
     def _refuse_if_dynamic(self, what: str) -> None:

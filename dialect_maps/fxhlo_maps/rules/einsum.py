@@ -9,6 +9,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
+from fxhlo_maps.hlo.products import Setting
 from fxhlo_maps.registry import rule
 
 aten = torch.ops.aten
@@ -79,7 +80,8 @@ def _product(a: _Term, b: _Term, needed: set[Label]) -> _Term:
         return [a.labels.index(label) for label in labels], [b.labels.index(label) for label in labels]
 
     dtype = a.value.dtype
-    product = hlo.dot_general(a.value, b.value, axes(contracted), axes(batch), hlo.widened(dtype)).to(dtype)
+    setting: Setting = "matmul" if contracted else None  # with nothing to sum, eager multiplies element by element
+    product = hlo.dot_general(a.value, b.value, axes(contracted), axes(batch), hlo.widened(dtype), setting).to(dtype)
     return _Term(product, [*batch, *(label for label in (*a.labels, *b.labels) if label not in shared)])
 
 

@@ -20,7 +20,7 @@ def grouped_matmul(rows: Value, matrices: Value, ends: Value | None, *, out: Ten
     A tile may run past its expert's last row. The next expert writes over that, and rows past the last are zeroed.
     """
     if ends is None:
-        return hlo.matmul(rows, matrices, hlo.widened(out.dtype)).to(out.dtype)
+        return hlo.matmul(rows, matrices, hlo.widened(out.dtype), "matmul").to(out.dtype)
     if (rows.rank, matrices.rank) != (2, 3):
         raise UnsupportedError("only the grouping of a matrix's rows is supported")
     count, ends = rows.shape[0], ends.to(hlo.INDEX)
@@ -32,7 +32,7 @@ def grouped_matmul(rows: Value, matrices: Value, ends: Value | None, *, out: Ten
 
         def multiply(first: Value, result: Value) -> list[Value]:
             operands = hlo.slice_axis(padded, 0, first, tile), hlo.select_index(matrices, 0, index)
-            product = hlo.matmul(*operands, hlo.widened(out.dtype)).to(out.dtype)
+            product = hlo.matmul(*operands, hlo.widened(out.dtype), "matmul").to(out.dtype)
             return [first + tile, hlo.update_slice(result, product, 0, first)]
 
         return [end, hlo.while_loop(lambda first, _: first < end, multiply, [start, result])[1]]

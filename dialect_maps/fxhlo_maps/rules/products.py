@@ -32,7 +32,8 @@ def product_as(a: Value, b: Value, dtype: torch.dtype) -> Value:
 
 @rule(aten._weight_int8pack_mm)
 def product_with_bytes(x: Value, weight: Value, scales: Value) -> Value:
-    return (wide_product(x, hlo.swap_axes(weight, 0, 1).to(x.dtype)) * hlo.widen(scales)).to(x.dtype)
+    total = hlo.matmul(x, hlo.swap_axes(weight, 0, 1).to(x.dtype), hlo.widened(x.dtype))
+    return (total * hlo.widen(scales)).to(x.dtype)
 
 
 @rule(aten._scaled_mm, widen="a b bias")

@@ -1,11 +1,13 @@
 """Recurrent layers, each direction as one loop over time, so that the module does not grow with the sequence."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
+from fxhlo_maps.hlo.products import Setting
 from fxhlo_maps.registry import rule
 
 aten = torch.ops.aten
@@ -31,9 +33,9 @@ def _gru(from_input: Value, from_hidden: Value, state: Sequence[Value]) -> list[
     return [candidate + hlo.logistic(x_keep + h_keep) * (state[0] - candidate)]
 
 
-def _dense(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    product = hlo.dot_general(x, weight, ([x.rank - 1], [1]))
-    return product if bias is None else product + bias
+def _dense(setting: Setting, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    product = hlo.dot_general(x, hlo.widen(weight), ([x.rank - 1], [1]), setting=setting)
+    return product if bias is None else product + hlo.widen(bias)
 
 
 def _direction(
@@ -42,14 +44,17 @@ def _direction(
     """The hidden state at every step, then the final state."""
     input_weight, hidden_weight, *rest = weights
     input_bias, hidden_bias, *projection = rest if has_biases else [None, None, *rest]
-    from_input, length = _dense(x, input_weight, input_bias), x.shape[0]
+    # On the CPU, eager has a kernel for the plain LSTM, and builds the others from matrix products.
+    setting: Setting = "rnn" if cell is _lstm and not projection else "matmul"
+    dense = functools.partial(_dense, setting if input_weight.dtype == torch.float32 else None)
+    from_input, length = dense(x, input_weight, input_bias), x.shape[0]
 
     def step(index: Value, outputs: Value, *state: Value) -> list[Value]:
         time = (length - 1) - index if backwards else index
         hidden, *memory = cell(
-            hlo.select_index(from_input, 0, time), _dense(state[0], hidden_weight, hidden_bias), state
+            hlo.select_index(from_input, 0, time), dense(state[0], hidden_weight, hidden_bias), state
         )
-        hidden = _dense(hidden, *projection) if projection else hidden
+        hidden = dense(hidden, *projection) if projection else hidden
         return [hlo.update_slice(outputs, hlo.unsqueeze(hidden, 0), 0, time), hidden, *memory]
 
     return hlo.for_loop(length, step, [hlo.full((length, *start[0].shape), 0, x.dtype), *start])
@@ -96,4 +101,4 @@ _CELLS: dict[object, Cell] = {
     aten.rnn_relu.input: lambda from_input, from_hidden, _: [hlo.maximum(from_input + from_hidden, 0)],
 }
 for _op, _cell in _CELLS.items():
-    rule(_op, widen="x start weights")(_layers(_cell))
+    rule(_op, widen="x start")(_layers(_cell))

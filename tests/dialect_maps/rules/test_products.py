@@ -1,5 +1,11 @@
-import torch
+import re
 
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxhlo
 from support import assert_matches_eager
 
 
@@ -36,3 +42,60 @@ def test_an_alpha_of_zero_discards_the_product():
 
 def test_a_vector_takes_a_bias_that_is_a_row():
     assert_matches_eager(torch.nn.functional.linear, (torch.randn(3), torch.randn(2, 3), torch.randn(1, 2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.bfloat16])
+def test_an_alpha_of_zero_discards_a_batch_of_products_from_the_size_that_eager_does(dtype):
+    calls = [
+        (torch.ones(2, dtype=dtype), torch.full((2, rows, 2), torch.nan, dtype=dtype), torch.ones(2, 2, 2, dtype=dtype))
+        for rows in (99, 100)
+    ]
+    shapes = None, {1: "rows"}, None
+    assert_matches_eager(lambda bias, a, b: bias.baddbmm(a, b, alpha=0), *calls, dynamic_shapes=shapes)
+
+
+@pytest.fixture
+def medium_precision():
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def stated(model, *args, **options):
+    """The precisions in the module. Products and convolutions print theirs differently."""
+    return set(re.findall(r"precision(?: = \[| )([A-Z]+)", fxhlo.export(model, args, **options).text()))
+
+
+def test_the_matmul_precision_reaches_matrix_products(medium_precision):
+    x = torch.randn(2, 2, 4, 4)
+
+    def products(x):
+        attended = F.scaled_dot_product_attention(x, x, x)
+        return x @ x, F.linear(x, x[0, 0]), torch.einsum("abij,abjk->ik", x, x), x[0].baddbmm(x[0], x[1]), attended
+
+    assert stated(products, x) == stated(nn.GRU(4, 4), x[0]) == {"DEFAULT"}
+
+
+def test_the_matmul_precision_reaches_nothing_else(medium_precision):
+    x = torch.randn(2, 2, 4, 4)
+
+    def others(x):
+        return (
+            [each @ each for each in (x.double(), x.half(), x.cfloat())],
+            F.conv2d(x, x).mean((2, 3)),
+            F.conv2d(x, x[..., :1, :1]).mean((2, 3)),
+            torch.cholesky_inverse(x),
+            torch.einsum("i,j->ij", x[0, 0, 0], x[0, 0, 1]),
+            torch._weight_int8pack_mm(x[0, 0], x[0, 1].char(), x[1, 0, 0]),
+        )
+
+    assert stated(others, x) == stated(nn.LSTM(4, 4), x[0]) == stated(nn.GRU(4, 4).half(), x[0].half()) == {"HIGHEST"}
+    assert stated(lambda x: torch.fft.fft(x), x, dynamic_shapes=({3: "n"},)) == {"HIGHEST"}
+
+
+def test_convolutions_follow_their_own_setting():
+    torch.backends.mkldnn.conv.fp32_precision = "tf32"
+    try:
+        assert stated(nn.Sequential(nn.Conv1d(2, 2, 3), nn.Conv1d(2, 2, 1)), torch.randn(1, 2, 4)) == {"HIGH"}
+    finally:
+        torch.backends.mkldnn.conv.fp32_precision = "none"
