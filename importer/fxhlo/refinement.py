@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
+from fxhlo.static_slices import restore_slices
 from fxhlo_maps.hlo.builder import run_passes
 from fxhlo_maps.hlo.calls import DYNAMIC, unused_name
 
@@ -23,6 +24,7 @@ def refine(module: Any) -> None:
             run_passes(module, _PASSES)
         else:
             _Refiner(module).run()
+        restore_slices(module)
 
 
 def operations_in(operation: Any, name: str | None = None) -> list[Any]:

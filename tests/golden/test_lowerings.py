@@ -12,7 +12,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 RESHAPES = ("reshape", "dynamic_reshape")
 BROADCASTS = ("broadcast_in_dim", "dynamic_broadcast_in_dim")
 IOTAS = ("iota", "dynamic_iota")
-SLICES = ("slice", "real_dynamic_slice")
+SLICES = ("slice", "pad", "dynamic_pad")  # a slice of dynamic size is a negative padding
 GATHERS = ("gather", "dynamic_gather")
 
 
@@ -73,7 +73,7 @@ def test_to_copy(lower):
     def cast(x):
         return aten._to_copy(x, dtype=torch.int64), aten._to_copy(x, dtype=torch.float16), aten._to_copy(x)
 
-    assert lower("to_copy", cast, (10 * torch.randn(2, 3),)).ops == {"convert": 2}
+    assert lower("to_copy", cast, (10 * torch.randn(2, 3),)).count("convert") == 2
 
 
 def test_nll_loss_backward(lower):

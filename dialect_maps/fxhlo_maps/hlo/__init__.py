@@ -105,7 +105,7 @@ from fxhlo_maps.hlo.layout import (
     update_slice,
     with_shape,
 )
-from fxhlo_maps.hlo.products import cholesky, convolution, dot_general, fft, matmul, triangular_solve
+from fxhlo_maps.hlo.products import convolution, dot_general, fft, matmul, triangular_solve
 from fxhlo_maps.hlo.random import initial_random_state, next_random_state, random_uniform, random_words, threefry
 from fxhlo_maps.hlo.reductions import (
     cumulative,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -11,6 +11,7 @@ from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import emit
 from fxhlo_maps.hlo.channels import pointwise
 from fxhlo_maps.hlo.dtypes import TensorType, is_integer, widened
+from fxhlo_maps.hlo.quantized import known_numbers
 from fxhlo_maps.hlo.value import Operand, Value
 
 Unary: TypeAlias = Callable[[Value], Value]
@@ -143,7 +144,8 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 _FLOAT8_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
-def convert(x: Value, dtype: torch.dtype) -> Value:
+def convert(x: Value, dtype: torch.dtype, in_range: bool = False) -> Value:
+    """`in_range` promises that every float fits the integer type, which saves the ops that see to it."""
     if x.dtype == dtype:
         return x
     if x.dtype.is_complex and not dtype.is_complex:
@@ -153,11 +155,21 @@ def convert(x: Value, dtype: torch.dtype) -> Value:
         return select(x, hlo.as_value(1, dtype), 0)
     if dtype == torch.float8_e4m3fn and _FLOAT8_SATURATES:
         x = clamp(convert(x, torch.float32), torch.finfo(dtype).min, torch.finfo(dtype).max)
-    if x.dtype.is_floating_point and is_integer(dtype) and dtype.itemsize < 4:
-        x = convert(x, torch.int32)  # eager wraps around where XLA would saturate
-    elif dtype.is_complex and not x.dtype.is_complex:
+    if x.dtype.is_floating_point and is_integer(dtype) and not in_range:
+        return _to_integer(widen(x), dtype)
+    if dtype.is_complex and not x.dtype.is_complex:
         return complex(convert(x, dtype.to_real()), 0)
     return pointwise("convert", [x], dtype)
+
+
+def _to_integer(x: Value, dtype: torch.dtype) -> Value:
+    """Neither StableHLO nor eager defines the cast of a float that does not fit. Here it saturates, and NaN gives 0."""
+    if dtype.itemsize < 4:  # eager goes through a wider integer, and so wraps around
+        return convert(convert(select(abs(x) < 2.0**31, x, 0), torch.int32, in_range=True), dtype)
+    info = torch.iinfo(hlo.stored(dtype))
+    limit = float(info.max + 1)  # a power of two, which unlike the maximum a float holds exactly
+    fitting = select(x < limit, maximum(x, float(info.min)), 0)
+    return select(x >= limit, info.max, convert(fitting, dtype, in_range=True))
 
 
 def widen(x: Value) -> Value:
@@ -173,6 +185,12 @@ def bitcast(x: Value, dtype: torch.dtype) -> Value:
     if dtype.itemsize != x.dtype.itemsize:
         shape = shape[:-1] if dtype.itemsize > x.dtype.itemsize else (*shape, x.dtype.itemsize // dtype.itemsize)
     return emit("bitcast_convert", [x], TensorType(shape, dtype))
+
+
+def known_number(x: Value) -> Any:
+    """The number that a 0-d constant holds, or None for any other value."""
+    numbers = known_numbers(x) if x.rank == 0 else None
+    return numbers[0] if numbers else None
 
 
 def is_number(operand: object, number: float) -> bool:

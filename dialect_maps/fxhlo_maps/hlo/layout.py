@@ -159,8 +159,9 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 def slice_axis(x: Value, axis: int, start: Size | Value, length: Size, step: Size = 1) -> Value:
     """`length` elements along one axis, which must lie inside it. The start may be a 0-d value."""
+    start, length, step = map(sizes.plain, (start, length, step))
     shape = replaced(x.shape, axis, length)
-    if shape[axis] == 0:
+    if length == 0:
         return hlo.full(shape, 0, x.dtype)
     if isinstance(start, Value) or hlo.depends_on_data(start, step):
         first = hlo.as_value(start, hlo.INDEX)
@@ -170,15 +171,20 @@ def slice_axis(x: Value, axis: int, start: Size | Value, length: Size, step: Siz
         return hlo.take(x, hlo.arange(length) * step + first, axis)
     if shape == x.shape and start == 0 and step == 1:
         return x
-    # The maximum keeps a strided slice well formed when its length turns out to be 0.
-    span = length if step == 1 else sizes.maximum((length - 1) * step + 1, 0)
-    bounds = replaced([0] * x.rank, axis, start), replaced(x.shape, axis, start + span)
-    steps = replaced([1] * x.rank, axis, step)
-    if sizes.is_static([*x.shape, *bounds[0], *bounds[1], *steps]):
-        first_indices, limits, strides = map(array_attribute, (*bounds, steps))
+    if sizes.is_static([*x.shape, start, length, step]):
+        bounds = replaced([0] * x.rank, axis, start), replaced(x.shape, axis, start + (length - 1) * step + 1)
+        first_indices, limits, strides = map(array_attribute, (*bounds, replaced([1] * x.rank, axis, step)))
         result = TensorType(shape, x.dtype)
         return emit("slice", [x], result, start_indices=first_indices, limit_indices=limits, strides=strides)
-    return emit("real_dynamic_slice", [x, *map(hlo.size_vector, (*bounds, steps))], TensorType(shape, x.dtype))
+    # The specification has no slice of dynamic size. Once the sizes are known, refinement makes one of these forms.
+    if step == 1:
+        return pad_axis(x, 0, axis, -start, start + length - x.shape[axis])
+    return hlo.take(x, hlo.arange(length) * _foldable(step) + _foldable(start), axis)
+
+
+def _foldable(size: Size) -> Operand:
+    """A size in a form that refinement folds to a constant."""
+    return size if isinstance(size, int) else hlo.reshape(hlo.size_vector([size]), [])
 
 
 def select_index(x: Value, axis: int, index: Size | Value) -> Value:

@@ -112,13 +112,14 @@ def convolution(
     return channels.channels_first(result)
 
 
-def cholesky(a: Value) -> Value:
-    """The lower factor. What lies above its diagonal is not specified."""
-    return emit("cholesky", [a], a.type, lower="true")
-
-
 def triangular_solve(a: Value, b: Value, *, left: bool, lower: bool, unit_diagonal: bool = False) -> Value:
-    """Solve `a x = b`, or `x a = b` if not `left`. Both have the same batch axes."""
+    """Solve `a x = b`, or `x a = b` if not `left`. Both have the same batch axes.
+
+    The op may take a `unit_diagonal` on trust, so it gets a matrix that is just what its attributes say.
+    """
+    rows, columns = (hlo.iota(a.shape[-2:], axis) for axis in (0, 1))
+    a = hlo.select(rows >= columns if lower else rows <= columns, a, 0)
+    a = hlo.select(rows == columns, 1, a) if unit_diagonal else a
     return emit(
         "triangular_solve",
         [a, b],

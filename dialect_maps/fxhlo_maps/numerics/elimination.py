@@ -55,19 +55,47 @@ def lu_solve(packed: Value, pivots: Value, b: Value, adjoint: bool = False) -> V
     return mx.take_rows(shuffled, back)
 
 
-def cholesky_until_failure(a: Value) -> list[Value]:
-    """As much of the lower factor as exists, and the order of the first minor that is not positive, or 0."""
-    rows, columns = mx.row_numbers(a), mx.column_numbers(a)
+# Columns are factored this many at a time, so that most of the work is in matrix products.
+_PANEL = 32
 
-    def next_column(j: Value, a: Value, failed: Value) -> list[Value]:
-        rest = mx.column(a, j) - mx.sum_across(hlo.select(columns < j, a * hlo.conj(mx.row(a, j)), 0))
-        pivot = hlo.real(mx.row(rest, j))
+
+def cholesky(a: Value) -> tuple[Value, Value]:
+    """As much of the lower factor as exists, and the order of the first minor that is not positive, or 0.
+
+    StableHLO's own op is defined only for a matrix that is known to be positive-definite.
+    """
+    n, last, failed = a.shape[-1], a.rank - 1, mx.per_matrix(a, 0, hlo.INDEX)
+    if 0 in a.shape:
+        return a, failed
+    width = min(n, _PANEL) if isinstance(n, int) else _PANEL
+    count = sizes.ceil_divide(n, width)
+    spare = [0] * (a.rank - 2) + [count * width - n] * 2
+
+    def next_panel(number: Value, a: Value, failed: Value) -> list[Value]:
+        first = number * width
+        panel, done = hlo.slice_axis(a, last, first, width), hlo.select(mx.column_numbers(a) < first, a, 0)
+        rest = panel - hlo.matmul(done, mx.adjoint(hlo.slice_axis(done, last - 1, first, width)))
+        panel, failed = _factor_panel(panel, rest, first, failed)
+        return [hlo.update_slice(a, panel, last, first), failed]
+
+    padded, failed = hlo.for_loop(count, next_panel, [hlo.pad(a, 0, [0] * a.rank, spare), failed])
+    return mx.lower_triangle(mx.top_left(padded, n, n)), hlo.select(failed > n, 0, failed)
+
+
+def _factor_panel(panel: Value, rest: Value, first: Value, failed: Value) -> list[Value]:
+    """The columns from `first` on. `rest` is the panel less what the earlier columns account for."""
+    rows, columns = mx.row_numbers(panel) - first, mx.column_numbers(panel)
+
+    def next_column(j: Value, panel: Value, failed: Value) -> list[Value]:
+        known = hlo.select(columns < j, panel * hlo.conj(mx.row(panel, first + j)), 0)
+        column = mx.column(rest, j) - mx.sum_across(known)
+        pivot = hlo.real(mx.row(column, first + j))
         root = hlo.select(pivot > 0, hlo.sqrt(pivot), pivot)
         written = (failed == 0) & (columns == j) & ((rows == j) | (pivot > 0))
-        a = hlo.select(written, hlo.select(rows == j, root.to(a.dtype), mx.over(rest, root)), a)
-        return [a, hlo.select((failed == 0) & ~(pivot > 0), j + 1, failed)]
+        panel = hlo.select(written, hlo.select(rows == j, root.to(panel.dtype), mx.over(column, root)), panel)
+        return [panel, hlo.select((failed == 0) & ~(pivot > 0), first + j + 1, failed)]
 
-    return hlo.for_loop(a.shape[-1], next_column, [a, mx.per_matrix(a, 0, hlo.INDEX)])
+    return hlo.for_loop(panel.shape[-1], next_column, [panel, failed])
 
 
 # Bunch and Kaufman's threshold, which minimises the bound on the growth of the entries.

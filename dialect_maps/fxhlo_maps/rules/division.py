@@ -4,15 +4,21 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
+from fxhlo_maps.hlo.elementwise import known_number
 from fxhlo_maps.registry import elementwise
 from fxhlo_maps.rules.floats import copy_sign, truncate
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
-def _check_divisor(y: Value) -> None:
-    if hlo.is_integer(y.dtype):
-        hlo.check(lambda: y != 0, "integer division by zero")
+def _integer_division(x: Value, y: Value) -> tuple[Value, Value]:
+    """The truncated quotient and its remainder. A processor may trap on dividing by 0, or the least integer by -1."""
+    if known_number(y) not in (None, 0, -1):
+        return x / y, hlo.remainder(x, y)
+    hlo.check(lambda: y != 0, "integer division by zero")
+    safe = hlo.select((y == 0) | (y == -1) if y.dtype.is_signed else y == 0, 1, y)
+    quotient = hlo.select(y == -1, -x, x / safe) if y.dtype.is_signed else x / safe
+    return quotient, hlo.remainder(x, safe)
 
 
 @elementwise(aten.reciprocal, prims.reciprocal, widen=False)
@@ -26,8 +32,7 @@ def divide(x: Value, y: Value, *, rounding_mode: str | None = None) -> Value:
         return floor_divide(x, y)
     if rounding_mode == "trunc" and x.dtype.is_floating_point:
         return truncate(x / y)
-    _check_divisor(y)
-    return x / y
+    return _integer_division(x, y)[0] if hlo.is_integer(x.dtype) else x / y
 
 
 @elementwise(aten.floor_divide, widen="for_scalars")
@@ -36,7 +41,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     rest = fmod(x, y)
     overshoots = _signs_differ(rest, y).to(x.dtype)
     if not x.dtype.is_floating_point:
-        return x / y - overshoots
+        return _integer_division(x, y)[0] - overshoots
     # Whole but for rounding, which eager settles downwards at a half.
     quotient = (x - rest) / y - overshoots
     whole = hlo.floor(quotient)
@@ -57,14 +62,16 @@ def _signs_differ(rest: Value, y: Value) -> Value:
 
 @elementwise(aten.fmod, prims.fmod)
 def fmod(x: Value, y: Value) -> Value:
-    _check_divisor(y)
-    return hlo.remainder(x, y)
+    return _integer_division(x, y)[1] if hlo.is_integer(x.dtype) else hlo.remainder(x, y)
 
 
 @elementwise(aten.gcd, prims.gcd)
 def greatest_common_divisor(x: Value, y: Value) -> Value:
     def step(a: Value, b: Value) -> list[Value]:
-        return [hlo.select(a == 0, a, hlo.remainder(b, hlo.select(a == 0, 1, a))), hlo.select(a == 0, b, a)]
+        return [
+            hlo.select(a == 0, a, hlo.remainder(b, hlo.select((a == 0) | (abs(a) == 1), 1, a))),
+            hlo.select(a == 0, b, a),
+        ]
 
     start = hlo.broadcast_together(abs(x), abs(y))
     return hlo.while_loop(lambda a, b: hlo.reduce_any(a != 0, range(a.rank)), step, start)[1]

@@ -59,7 +59,8 @@ class Sampler(NamedTuple):
             weight = hlo.full_like(position, 1) if self.mode == NEAREST else 1 - abs(points - position)
             slope = direction * (2 * offsets - 1)
         inside = (position >= 0) & (position < size)
-        return Neighbours(hlo.select(inside, position, 0).to(torch.int32), inside, weight, slope * rate)
+        pixel = hlo.convert(hlo.select(inside, position, 0), torch.int32, in_range=True)
+        return Neighbours(pixel, inside, weight, slope * rate)
 
     def _padded(self, points: Value, size: Size, for_nan: Size) -> tuple[Value, Value]:
         """Where points outside the axis read, and whether that moves with them (1), against them (-1) or not at all."""

@@ -1,5 +1,7 @@
 """Linear systems, inverses and determinants, and the triangular factorisations that they rest on."""
 
+import math
+
 import torch
 
 from fxhlo_maps import hlo
@@ -53,31 +55,21 @@ def triangular_solve(b: Value, a: Value, upper: bool, transpose: bool, unitriang
 # Cholesky
 
 
-def _lower_factor(a: Value) -> Value:
-    """NaN where there is none."""
-    return a if 0 in a.shape else mx.lower_triangle(hlo.cholesky(mx.hermitian_from_lower(a)))
-
-
 def _flipped(a: Value, upper: bool) -> Value:
     return mx.adjoint(a) if upper else a
 
 
 @rule(aten.linalg_cholesky, *if_present("cholesky"))
 def cholesky(a: Value, upper: bool = False) -> Value:
-    factor = _lower_factor(_flipped(a, upper))
-    hlo.check(lambda: hlo.real(mx.diagonal(factor)) > 0, _NOT_POSITIVE)
-    return _flipped(factor, upper)
+    """Eager raises where there is no factor. Without the check, that should not pass unnoticed."""
+    factor, info = cholesky_ex(a, upper=upper, check_errors=True)
+    return hlo.select(hlo.reshape(info, (*info.shape, 1, 1)) == 0, factor, math.nan)
 
 
 @rule(aten.linalg_cholesky_ex)
 def cholesky_ex(a: Value, *, upper: bool, check_errors: bool) -> list[Value]:
-    """StableHLO's op does not say where it failed, so a slower loop runs when it has."""
-    a = _flipped(a, upper)
-    found = [_lower_factor(a), mx.per_matrix(a, 0, hlo.INDEX)]
-    has_failed = mx.anywhere(~(hlo.real(mx.diagonal(found[0])) > 0))
-    types = [each.type for each in found]
-    factor, failed = hlo.cond(has_failed, lambda: elimination.cholesky_until_failure(a), lambda: found, types)
-    return [_flipped(mx.lower_triangle(factor), upper), _info(failed, check_errors, _NOT_POSITIVE)]
+    factor, failed = elimination.cholesky(_flipped(a, upper))
+    return [_flipped(factor, upper), _info(failed, check_errors, _NOT_POSITIVE)]
 
 
 @rule(aten.cholesky_solve, aten._cholesky_solve_helper)

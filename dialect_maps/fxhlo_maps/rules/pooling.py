@@ -11,6 +11,7 @@ from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import Shape, Size, TensorType, Value, sizes
 from fxhlo_maps.hlo.reductions import Combine
 from fxhlo_maps.registry import rule
+from fxhlo_maps.rules.scattering import write
 from fxhlo_maps.rules.spatial import cropped, flat_positions, last_axes, per_axis, spatial_rule
 
 aten = torch.ops.aten
@@ -163,18 +164,18 @@ def avg_pool_backward(
     return hlo.reduce_window([shares], [0], _sum, [1] * (x.rank - rank) + [window.length for window in windows])[0]
 
 
-def placed(rank: int, values: Value, positions: Value, shape: Shape, **combine: Any) -> Value:
+def placed(rank: int, values: Value, positions: Value, shape: Shape, reduce: str | None = None) -> Value:
     """Zeros of this shape, with each value written to its position within its own plane."""
     planes = sizes.product(shape[:-rank])
     values, positions = (hlo.reshape(x, [planes, sizes.product(x.shape[-rank:])]) for x in (values, positions))
     zeros = hlo.full([planes, sizes.product(shape[-rank:])], 0, values.dtype)
-    return hlo.reshape(hlo.scatter(zeros, hlo.coordinates(positions, 1), [0, 1], values, **combine), shape)
+    return hlo.reshape(write(zeros, hlo.coordinates(positions, 1), [0, 1], 0, values, reduce), shape)
 
 
 @spatial_rule("max_pool{}d_with_indices_backward", ranks=(2, 3), widen="grad")
 @spatial_rule("adaptive_max_pool{}d_backward", "fractional_max_pool{}d_backward", ranks=(2, 3), widen="grad")
 def max_pool_backward(rank: int, grad: Value, x: Value, *settings_then_positions: Any) -> Value:
-    return placed(rank, grad, settings_then_positions[-1], x.shape, combine=hlo.add)
+    return placed(rank, grad, settings_then_positions[-1], x.shape, "sum")
 
 
 @rule(aten.max_unpool2d, aten.max_unpool3d)

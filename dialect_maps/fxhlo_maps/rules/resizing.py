@@ -57,11 +57,15 @@ def _stretches(source: Shape, result: Shape, factors: Sequence[Any], align_corne
         yield Stretch(axis, source[axis], result[axis], factor if counts else None, align_corners)
 
 
+def _pixel(coordinate: Value) -> Value:
+    return hlo.convert(coordinate, hlo.INDEX, in_range=True)
+
+
 def _nearest(stretch: Stretch, exact: bool, dtype: torch.dtype, shortcuts: sizes.Condition) -> Value:
     """With `shortcuts`, an axis that keeps or doubles its size does so evenly, whatever the factor."""
     even = False if exact else shortcuts & (stretch.keeps_size | sizes.equal(2 * stretch.size, stretch.count))
     centres = hlo.arange(stretch.count, dtype) + 0.5 if exact else hlo.arange(stretch.count, dtype)
-    positions = (centres * stretch.step(dtype, sizes.plain(even))).to(torch.float32).to(hlo.INDEX)
+    positions = _pixel((centres * stretch.step(dtype, sizes.plain(even))).to(torch.float32))
     return hlo.minimum(positions, stretch.size - 1)
 
 
@@ -127,15 +131,15 @@ class Filter(NamedTuple):
         offsets = hlo.constant(np.arange(1 - self.radius, 1 + self.radius), hlo.INDEX)
         weights = self.weight(abs(offsets.to(order.dtype) - fraction)).to(dtype)
         offsets = offsets if copies is False else hlo.select(hlo.as_value(copies, torch.bool), 0, offsets)
-        return Taps(hlo.clamp(left.to(hlo.INDEX) + offsets, 0, stretch.size - 1), weights)
+        return Taps(hlo.clamp(_pixel(left) + offsets, 0, stretch.size - 1), weights)
 
     def _widened_taps(self, stretch: Stretch, dtype: torch.dtype) -> Taps:
         """To shrink without aliasing, the filter widens with the step. It stops at the border, and sums to 1."""
         order = hlo.iota([stretch.count, 1], 0, hlo.widened(dtype))
         step = stretch.step(order.dtype)
         centres, widening = step * (order + 0.5), hlo.maximum(step, 1)
-        starts = hlo.maximum((centres - widening * self.radius + 0.5).to(hlo.INDEX), 0)
-        ends = hlo.minimum((centres + widening * self.radius + 0.5).to(hlo.INDEX), stretch.size)
+        starts = hlo.maximum(_pixel(centres - widening * self.radius + 0.5), 0)
+        ends = hlo.minimum(_pixel(centres + widening * self.radius + 0.5), stretch.size)
         above, below = stretch.ratio
         reach = (
             math.ceil(self.radius / stretch.factor) if stretch.factor else sizes.ceil_divide(self.radius * above, below)
