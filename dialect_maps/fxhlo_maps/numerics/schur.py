@@ -32,7 +32,8 @@ def eig(a: Value) -> tuple[Value, Value, Value]:
     if not a.dtype.is_complex:
         parts = mx.transposed(hlo.imag(values))
         earlier = hlo.take(vectors, hlo.maximum(hlo.arange(a.shape[-1]) - 1, 0), a.rank - 1)
-        real = hlo.real(vectors).to(vectors.dtype)
+        # Beside a nearly equal pair, a real eigenvalue's vector is complex, and its real part is shorter.
+        real = (hlo.real(vectors) / mx.column_norms(hlo.real(vectors))).to(vectors.dtype)
         vectors = hlo.select(parts == 0, real, hlo.select(parts < 0, hlo.conj(earlier), vectors))
     found = mx.all_finite(a) & ~unsettled
     values, vectors = (mx.like(hlo.select(found, x, math.nan), a.dtype) for x in (mx.times(values, scale), vectors))
