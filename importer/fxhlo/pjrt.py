@@ -229,7 +229,7 @@ class Plugin(Device):
     def __init__(self, path: str, cache: str | os.PathLike[str] | None = None) -> None:
         device, self._digest = _plugin(path)
         super().__init__(device, cache)
-        self.is_host = False
+        self.is_host, self.settings = False, self.settings if self._is_cuda else EXACT
 
     def prepare(self, module: Any) -> None:
         quantized_types.make_arithmetic(module)

@@ -145,6 +145,7 @@ class Program:
         lowered, given = rebound(self._lowered, weights)
         program = self._derived(lowered, self._runtime.device_choice, afresh=given)
         program._runtime.executables = self._runtime.executables
+        program._runtime.checking_executables = self._runtime.checking_executables
         return program
 
     def save(

@@ -85,6 +85,7 @@ class Runtime:
         self.store = Store(lowered)
         self.lock = threading.RLock()
         self.executables = BoundedCache(EXECUTABLES_KEPT)
+        self.checking_executables = BoundedCache(EXECUTABLES_KEPT)
         self._calls = BoundedCache(_CALLS_KEPT)
         self._input_names = lowered.structure.input_names()
         rest = self.signature.arguments[len(self.store.names) :]
@@ -233,7 +234,8 @@ class Runtime:
                 constants.make_arguments(static, self._plan.large)
             return (device or self.device).compile(static)
 
-        return self.executables.get((module is self._plan.first, only_result, key), compiled)
+        kept = self.checking_executables if module is self._plan.first else self.executables
+        return kept.get(key if only_result is None else (only_result, key), compiled)
 
     def _deliver(self, inputs: Mapping[str, Any], results: Sequence[Any]) -> Any:
         get, fixed = self.device.get, self.lowered.fixed_outputs

@@ -1,3 +1,6 @@
+import contextlib
+
+import jax
 import pytest
 import torch
 
@@ -30,3 +33,24 @@ def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path):
     x = torch.randn(3)
     with pytest.warns(RuntimeWarning, match="cannot keep the executable"):
         assert_same(fxhlo.export(torch.sin, (x,), cache=tmp_path / "file")(x), x.sin())
+
+
+def test_the_key_holds_jaxs_settings_and_not_the_source_lines(tmp_path):
+    def entries_after(function):
+        fxhlo.export(function, (torch.ones(2),), cache=tmp_path)(torch.ones(2))
+        return len(list(tmp_path.iterdir()))
+
+    assert entries_after(lambda x: x.sin()) == 1
+    assert entries_after(lambda x: x.sin()) == 1
+    with jax_setting("jax_disable_most_optimizations", True):
+        assert entries_after(lambda x: x.sin()) == 2
+
+
+@contextlib.contextmanager
+def jax_setting(name, value):
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)

@@ -151,7 +151,9 @@ def test_randomness_checks_and_measured_sizes_cross_the_edge():
 
     named = fxhlo.export(Model(), (ids,), checks=True, composites=[nn.Embedding, aten.gelu, aten.dropout])
     assert len(composites(named)) == 3
-    torch.testing.assert_close(named(ids), fxhlo.export(Model(), (ids,))(ids))
+    plain = fxhlo.export(Model(), (ids,))
+    named.reset(seed=1), plain.reset(seed=1)
+    torch.testing.assert_close(named(ids), plain(ids))
     with pytest.raises(fxhlo.Error, match="aten.embedding"):
         named(ids + 1)
 

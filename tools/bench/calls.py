@@ -40,9 +40,7 @@ def measure_decoding(call: argparse.Namespace) -> Figures:
 
     seconds = interleaved({"fxhlo": lambda: step_time(program), "eager": lambda: step_time(decoder)}, 5)
     runtime = program._runtime
-    memory = runtime.executables.get(
-        (False, None, runtime.bind((), steps[0])[2]), lambda: None
-    ).loaded.get_compiled_memory_stats()
+    memory = runtime.executables.get(runtime.bind((), steps[0])[2], lambda: None).loaded.get_compiled_memory_stats()
     return {
         "tokens_per_second": {tool: 1 / step for tool, step in seconds.items()},
         "state_bytes": sum(program.weights[name].nbytes for name in program.signature.state),

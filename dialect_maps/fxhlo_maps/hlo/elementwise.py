@@ -168,6 +168,9 @@ def _to_integer(x: Value, dtype: torch.dtype) -> Value:
         return convert(convert(select(abs(x) < 2.0**31, x, 0), torch.int32, in_range=True), dtype)
     info = torch.iinfo(hlo.stored(dtype))
     limit = float(info.max + 1)  # a power of two, which unlike the maximum a float holds exactly
+    if hlo.stored(dtype) != dtype:
+        problem = "the result does not fit 32 bits, and the target has no 64-bit types"
+        hlo.check(lambda: ~(is_finite(x) & ((x >= limit) | (x < float(info.min)))), problem)
     fitting = select(x < limit, maximum(x, float(info.min)), 0)
     return select(x >= limit, info.max, convert(fitting, dtype, in_range=True))
 

@@ -15,6 +15,7 @@ from fxhlo_maps.hlo.checks import mark_check
 
 _GROWING = editing.op_names("add subtract multiply negate abs power dot_general convolution")
 _FOLDING = editing.op_names("reduce reduce_window scatter")
+_FLOATS = editing.op_names("exponential exponential_minus_one divide")
 _INTEGERS = dict.fromkeys((torch.int64, torch.uint64), torch.float32)
 
 
@@ -34,7 +35,7 @@ def _test_for(operation: Any) -> Any:
     name, dtype = operation.name, editing.dtype_of(operation.result)
     grows = name in _GROWING or (name in _FOLDING and _folds_by_arithmetic(operation))
     if dtype in _INTEGERS and editing.depends_on_data(operation.result):
-        if name == "stablehlo.convert" and _may_exceed(editing.dtype_of(operation.operands[0])):
+        if name == "stablehlo.convert" and dtype.is_signed and editing.dtype_of(operation.operands[0]) == torch.uint32:
             return _cast_fits
         return _shift_fits if name == "stablehlo.shift_left" else _integers_fit if grows else None
     # Inside one op's lowering, an infinity may be meant, or may be left unused.
@@ -42,15 +43,8 @@ def _test_for(operation: Any) -> Any:
     return _floats_fit if is_float and _leaves_its_node(operation) else None
 
 
-_FLOATS = editing.op_names("exponential exponential_minus_one divide")
-
-
 def _folds_by_arithmetic(operation: Any) -> bool:
     return operation.regions[0].blocks[0].operations[0].name in _GROWING
-
-
-def _may_exceed(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype == torch.uint32
 
 
 def _leaves_its_node(operation: Any) -> bool:
@@ -66,8 +60,7 @@ def _integers_fit(operation: Any, result: Value, *operands: Value) -> Value:
 
 
 def _cast_fits(operation: Any, result: Value, x: Value) -> Value:
-    x = hlo.widen(x)
-    return x < 2**31 if x.dtype == torch.uint32 else ~((x >= 2.0**31) | (x < -(2.0**31)))
+    return x < 2**31
 
 
 def _shift_fits(operation: Any, result: Value, x: Value, by: Value) -> Value:

@@ -145,7 +145,7 @@ class _Analysis:
                 return Least.FAR
             return Least.EXPONENTIAL if _folds_by(operation, "multiply") else max(given)
         if name in _KEEP_SMALL:
-            return max(given)
+            return max(given, default=Least.ZERO)  # complex numbers are not followed
         return Least.FAR if name in op_names("log cosine rsqrt") else Least.GIVEN
 
     def _addend(self, handle: Any) -> Least:

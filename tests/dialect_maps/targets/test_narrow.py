@@ -80,3 +80,26 @@ def test_random_numbers_are_drawn_in_32_bits():
     assert wide_values(program) == []
     assert (uniform * 2**24).frac().eq(0).all(), "a finer draw could be rounded up to 1"
     assert abs(uniform.mean() - 0.5) < 0.03 and (integers + 3).bincount(minlength=7).sub(4000 / 7).abs().max() < 120
+
+
+OVERFLOWS = {
+    "product": (lambda n: n * n % 1000, 5, 100_003),
+    "sum": (lambda n: n.expand(3).sum(), 5, 2**30),
+    "running total": (lambda n: n.expand(3).cumsum(0), -5, -(2**30)),
+    "matrix product": (lambda n: n @ n, 46_340, 46_341),
+    "shift": (lambda n: n << 20, -2048, 2048),
+    "power": (lambda n: n**3, 1290, 1291),
+    "cast": (lambda x: x.long(), 2e9, 3e9),
+    "float": (lambda x: (x.double() * x).log(), 1e19, 1e20),
+    "exponential": (lambda x: x.double().exp(), torch.inf, 100.0),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_a_computed_value_that_does_not_fit_is_refused(name):
+    function, *numbers = OVERFLOWS[name]
+    fitting, beyond = (torch.tensor([number]) for number in numbers)
+    program = fxhlo.export(function, (fitting,), **NARROW)
+    torch.testing.assert_close(program(fitting), function(fitting), rtol=1e-6, atol=0)
+    with pytest.raises(fxhlo.InputError, match="does not fit 32 bits"):
+        program(beyond)

@@ -40,7 +40,7 @@ def test_frozen_unused_and_tied_parameters_and_ignored_labels():
     assert list(program(ids, labels=labels)[1]) == ["embed.weight", "mix.weight", "mix.bias"]
     assert list(program.weights) == list(model.state_dict())
     assert all(parameter.grad is None for parameter in model.parameters())
-    with pytest.raises(fxhlo.InputError, match="id 11 is out of range"):
+    with pytest.raises(fxhlo.InputError, match="out of range for an axis of size 11"):
         program(torch.full_like(ids, 11), labels=labels)
 
 
