@@ -19,7 +19,8 @@ def _refuse_generator(generator: torch.Generator | None) -> None:
 @decomposition(aten.multinomial)
 def multinomial(weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
     _refuse_generator(generator)
-    torch._assert_async((weights >= 0).all() & (weights.sum(-1) > 0).all(), "multinomial got invalid probabilities")
+    is_valid = ((weights >= 0) & weights.isfinite()).all() & (weights > 0).any(-1).all()
+    torch._assert_async(is_valid, "the weights must be finite, not negative, and not all zero")
     weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
     if replacement:
         totals = weights.double().cumsum(-1)  # in 64 bits, a weight of zero gets no share of the rounding

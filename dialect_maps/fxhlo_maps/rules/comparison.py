@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import Value
+from fxhlo_maps.hlo import Operand, Value
 from fxhlo_maps.registry import elementwise, rule
+from fxhlo_maps.rules.domains import checked_scalar
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -64,9 +65,9 @@ def where(condition: Value, x: Value, y: Value) -> Value:
     return hlo.select(condition.to(torch.bool), x, y)
 
 
-@rule(aten.masked_fill, promote="fill")
-def masked_fill(x: Value, mask: Value, fill: Value) -> Value:
-    return hlo.select(mask, fill, x)
+@rule(aten.masked_fill)
+def masked_fill(x: Value, mask: Value, fill: Operand) -> Value:
+    return hlo.select(mask, checked_scalar(fill, x.dtype), x)
 
 
 @rule(aten.isnan)

@@ -8,6 +8,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.calling import number_type
 from fxhlo_maps.hlo import Operand, Scalar, Size, TensorType, Value, sizes
 from fxhlo_maps.registry import rule
+from fxhlo_maps.rules.domains import checked_scalar
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -28,7 +29,12 @@ def ones(*shape: Any, out: TensorType) -> Value:
 @rule(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, prims.fill)
 @rule(prims.full, prims.full_like, prims.scalar_tensor)
 def full(*shape_and_fill: Operand, out: TensorType) -> Value:
-    return hlo.full(out.shape, shape_and_fill[-1], out.dtype)
+    """Eager casts a tensor unchecked, and likewise the number for a single float."""
+    fill = shape_and_fill[-1]
+    is_checked = not isinstance(fill, Value) and (
+        hlo.is_integer(out.dtype) or sizes.known(sizes.product(out.shape) > 1)
+    )
+    return hlo.full(out.shape, checked_scalar(fill, out.dtype) if is_checked else fill, out.dtype)
 
 
 @rule(aten.arange.default)
@@ -54,7 +60,7 @@ def iota(length: Scalar, *, start: Scalar, step: Scalar, out: TensorType) -> Val
 @rule(aten.linspace)
 def evenly_spaced(start: Operand, end: Operand, steps: Size, *, out: TensorType) -> Value:
     dtype = torch.float64 if hlo.is_integer(out.dtype) else hlo.widened(out.dtype)
-    first, last = (hlo.as_value(number, out.dtype).to(dtype) for number in (start, end))
+    first, last = (checked_scalar(number, out.dtype).to(dtype) for number in (start, end))
     return _spaced(first, last, steps).to(out.dtype)
 
 

@@ -47,6 +47,9 @@ class Lattice(NamedTuple):
         hlo.check(lambda: (lengths >= 0) & (lengths <= longest), "a target length exceeds the targets")
         state = hlo.iota([scores.shape[1], 2 * longest + 1], 1)
         if targets.rank == 1:  # the transcripts lie end to end
+            hlo.check(
+                lambda: hlo.reduce_sum(lengths, [0]) == targets.numel, "the target lengths must add up to the targets"
+            )
             starts = hlo.cumulative_sum(lengths, 0) - lengths
         else:
             starts = hlo.iota(lengths.shape, 0) * targets.shape[1]

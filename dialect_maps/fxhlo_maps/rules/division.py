@@ -6,6 +6,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.hlo.elementwise import known_number
 from fxhlo_maps.registry import elementwise
+from fxhlo_maps.rules.domains import check_unless_empty
 from fxhlo_maps.rules.floats import copy_sign, truncate
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -15,7 +16,7 @@ def _integer_division(x: Value, y: Value) -> tuple[Value, Value]:
     """The truncated quotient and its remainder. A processor may trap on dividing by 0, or the least integer by -1."""
     if known_number(y) not in (None, 0, -1):
         return x / y, hlo.remainder(x, y)
-    hlo.check(lambda: y != 0, "integer division by zero")
+    check_unless_empty(lambda: y != 0, "integer division by zero", x.shape)
     safe = hlo.select((y == 0) | (y == -1) if y.dtype.is_signed else y == 0, 1, y)
     quotient = hlo.select(y == -1, -x, x / safe) if y.dtype.is_signed else x / safe
     return quotient, hlo.remainder(x, safe)

@@ -9,7 +9,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import Size, TensorType, Value
 from fxhlo_maps.registry import rule
-from fxhlo_maps.rules.indexing import checked
+from fxhlo_maps.rules.indexing import checked, wrapped
 from fxhlo_maps.rules.spatial import add_at, along
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ SUM, MEAN, MAX = range(3)
 
 @rule(aten.embedding_dense_backward, widen="grad")
 def embedding_backward(grad: Value, ids: Value, rows: Size, padding_id: Size, by_frequency: bool) -> Value:
-    ids = checked(ids.to(hlo.INDEX), rows)
+    ids = ids.to(hlo.INDEX)
     total = add_at(hlo.select(along(ids != padding_id, grad, 0), grad, 0), ids, 0, rows)
     if not by_frequency:
         return total
@@ -30,7 +30,7 @@ def embedding_backward(grad: Value, ids: Value, rows: Size, padding_id: Size, by
 @rule(aten.embedding_renorm, widen="table")
 def renormalized(table: Value, ids: Value, limit: float, order: float) -> Value:
     """A row that is named twice is written twice, with the same values."""
-    ids = checked(hlo.flatten(ids), table.shape[0])
+    ids = wrapped(hlo.flatten(ids), table.shape[0])
     rows = hlo.take(table, ids, 0)
     if math.isinf(order):
         norms = (hlo.reduce_max if order > 0 else hlo.reduce_min)(abs(rows), [1], keepdim=True)
@@ -104,16 +104,19 @@ def embedding_bag(
         raise UnsupportedError("the ids of embedding bags must be flat, as nn.functional.embedding_bag makes them")
     if padding_id is not None and hlo.sizes.known(padding_id < 0):
         padding_id = None
-    ids = checked(ids, table.shape[0])
     owner = _owners(offsets, ids.shape[0])
     bags = Bags.of(owner, out[0].shape[0], ids, padding_id)
+    # Eager's fast kernel needs offsets in order. It reads no id outside a bag, where the others add to the last bag.
+    is_fast = mode != MAX and padding_id is None and table.dtype != torch.float64
+    if is_fast:
+        hlo.check(lambda: offsets >= hlo.pad_axis(offsets, 0, 0, 1, -1), "the offsets must not decrease")
+    checked(hlo.select((owner >= 0) & (owner < bags.count), ids, 0) if is_fast else ids, table.shape[0])
     rows = hlo.widen(hlo.take(table, ids, 0))
     members = winners = hlo.full([bags.count], 0, hlo.INDEX) if mode == SUM else bags.members()  # as eager reports them
     if mode == MAX:
         result, winners = _largest(bags, rows, ids)
     else:
-        # Ids past the final offset join the last bag, but eager's fast kernel leaves them out of its sum.
-        if includes_end and padding_id is None and table.dtype != torch.float64:
+        if includes_end and is_fast:
             rows = hlo.select(along(owner < bags.count, rows, 0), rows, 0)
         result = bags.reduce(rows if weights is None else rows * along(weights.to(rows.dtype), rows, 0))
         result = bags.averaged(result) if mode == MEAN else result

@@ -66,6 +66,7 @@ def per_channel_with_mask(x: Value, scales: Value, zero_points: Value, axis: Axi
     if zero_points.dtype.is_floating_point:
         steps = hlo.round_half_even(_in_steps(x, step) + zero)
         return _on_grid(x, steps.to(torch.float64), step.to(torch.float64), zero.to(torch.float64), low, high)
+    hlo.check(lambda: (zero_points >= low) & (zero_points <= high), f"a zero point must lie between {low} and {high}")
     return _on_grid(x, hlo.round_half_even(_in_steps(x, step)) + zero, step.to(x.dtype), zero, low, high)
 
 

@@ -1,6 +1,7 @@
 """Reading at positions that tensors give."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,18 @@ from fxhlo_maps import hlo
 from fxhlo_maps.calling import Axis
 from fxhlo_maps.hlo import Shape, Size, TensorType, Value, sizes
 from fxhlo_maps.registry import rule
+from fxhlo_maps.rules.domains import check_unless_empty
 
 aten = torch.ops.aten
 
 
-def checked(index: Value, size: Size) -> Value:
+def checked(index: Value, size: Size, counts: Sequence[Size | Value] = ()) -> Value:
+    """`counts` is for the ops that read no index if they have no element to move."""
+
     def inside() -> Value:
         return (index.to(hlo.INDEX) >= 0) & (index.to(hlo.INDEX) < size)
 
-    hlo.check(inside, f"an index is out of range for an axis of size {size}")
+    check_unless_empty(inside, f"an index is out of range for an axis of size {size}", counts)
     return index
 
 
@@ -27,8 +31,8 @@ def from_end(index: Value, size: Size) -> Value:
     return hlo.select(index < 0, index + size, index)
 
 
-def wrapped(index: Value, size: Size) -> Value:
-    return checked(from_end(index, size), size)
+def wrapped(index: Value, size: Size, counts: Sequence[Size | Value] = ()) -> Value:
+    return checked(from_end(index, size), size, counts)
 
 
 def at_least_vector(x: Value) -> Value:
@@ -105,6 +109,13 @@ def broadcast_count(counts: list[Value]) -> Value:
     return total
 
 
+def _counts(x: Value, given: dict[int, Value]) -> list[Size | Value]:
+    """No element is indexed if one of these is 0."""
+    covered = {first + k for first, index in given.items() for k in range(index.rank if is_mask(index) else 1)}
+    own = [count_true(index) if is_mask(index) else index.numel for index in given.values()]
+    return [*own, *(size for axis, size in enumerate(x.shape) if axis not in covered)]
+
+
 def coordinates(x: Value, given: dict[int, Value], length: Size | None = None) -> list[Value]:
     """An integer index for each covered axis. With masks among them, their last axes are all brought to `length`."""
     result = []
@@ -115,7 +126,7 @@ def coordinates(x: Value, given: dict[int, Value], length: Size | None = None) -
                 flat if len(given) == 1 else repeating_last(flat, 0, count_true(index), length), index.shape
             )
         else:
-            index = wrapped(index, x.shape[axis])
+            index = wrapped(index, x.shape[axis], _counts(x, given))
             fits = length is None or index.shape[-1:] in ((), (1,), (length,))
             result.append(index if fits else repeating_last(index, index.rank - 1, index.shape[-1], length))
     return result

@@ -11,7 +11,6 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.registry import rule
-from fxhlo_maps.rules.indexing import checked
 from fxhlo_maps.rules.margin_losses import MEAN, NONE
 
 aten = torch.ops.aten
@@ -24,9 +23,10 @@ def _targets(x: Value, target: Value, weights: Value | None, ignored: int) -> tu
         target = hlo.reshape(hlo.slice_axis(hlo.flatten(target), 0, 0, 1), [])
     target = target.to(hlo.INDEX)
     counts = target != ignored
-    known = checked(hlo.select(counts, target, 0), x.shape[axis])
+    classes = x.shape[axis]
+    hlo.check(lambda: ~counts | ((target >= 0) & (target < classes)), f"a target is out of range for {classes} classes")
     is_target = (hlo.iota(x.shape, axis) == hlo.unsqueeze(target, axis)) & hlo.unsqueeze(counts, axis)
-    weight = counts.to(x.dtype) if weights is None else hlo.select(counts, hlo.take(hlo.flatten(weights), known, 0), 0)
+    weight = counts.to(x.dtype) if weights is None else hlo.select(counts, hlo.take(hlo.flatten(weights), target, 0), 0)
     return axis, is_target, counts, weight
 
 
@@ -36,7 +36,7 @@ def negative_log_likelihood(
 ) -> list[Value]:
     axis, is_target, counts, weight = _targets(x, target, weights, ignored)
     losses = hlo.reduce_sum(hlo.select(is_target, -x, 0), [axis]) * weight
-    # Eager raises for a target that is no class. Without `checks=True` we cannot, but it should not pass unnoticed.
+    # Eager raises for a target that is no class. In a module without checks, it should not pass unnoticed.
     target = hlo.reshape(target, counts.shape).to(hlo.INDEX)
     losses = hlo.select(counts & ((target < 0) | (target >= x.shape[axis])), math.nan, losses)
     if reduction == NONE and x.rank > 1:

@@ -10,7 +10,9 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Operand, Scalar, Shape, Size, TensorType, Value
+from fxhlo_maps.hlo.elementwise import known_number
 from fxhlo_maps.registry import rule
+from fxhlo_maps.rules.domains import check_unless_empty
 from fxhlo_maps.schemas import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -49,6 +51,8 @@ def randn(shape: Any, *, out: TensorType) -> Value:
 
 @rule(aten.normal, promote="mean deviation", widen="mean deviation")
 def normal(mean: Value, deviation: Value, *shape: Any, out: TensorType) -> Value:
+    if deviation.dtype.is_complex or known_number(deviation) is None:
+        hlo.check(lambda: hlo.real(deviation) >= 0, "a standard deviation must not be negative")
     return randn(None, out=TensorType(out.shape, mean.dtype)) * deviation + mean
 
 
@@ -61,7 +65,11 @@ def _integers(shape: Shape, low: Size, high: Size | Value) -> Value:
     """64 bits for each where the target has them, so that the remainder's bias is negligible."""
     first, second = (word.to(torch.uint64) for word in hlo.random_words(shape))
     bits = (first << 32) | second if hlo.stored(torch.uint64) == torch.uint64 else second
-    return hlo.remainder(bits, hlo.as_value(high - low, torch.uint64)).to(torch.int64) + low
+    span = hlo.as_value(high - low, torch.uint64)
+    if not isinstance(high - low, int):
+        hlo.check(lambda: hlo.as_value(high, torch.int64) > low, "the range of the integers is empty")
+        span = hlo.maximum(span, 1)
+    return hlo.remainder(bits, span).to(torch.int64) + low
 
 
 @rule(aten.randint.default, aten.randint.generator)
@@ -97,7 +105,10 @@ def randint_like_from(x: Value, low: Size = 0, high: Size | None = None, *, out:
 def bernoulli(x: Value, chance: Operand | None = None) -> Value:
     chance = x if chance is None else chance
     dtype = torch.promote_types(chance.dtype, torch.float32) if isinstance(chance, Value) else torch.float32
-    return (hlo.random_uniform(x.shape, dtype) < hlo.as_value(chance, dtype)).to(x.dtype)
+    share = hlo.as_value(chance, dtype)
+    if not (isinstance(chance, int | float) and 0 <= chance <= 1):
+        check_unless_empty(lambda: (share >= 0) & (share <= 1), "a probability must lie between 0 and 1", x.shape)
+    return (hlo.random_uniform(x.shape, dtype) < share).to(x.dtype)
 
 
 @rule(aten.randperm)

@@ -11,6 +11,7 @@ from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import Operand, Scalar, Size, Value, sizes
 from fxhlo_maps.registry import rule
 from fxhlo_maps.rules import indexing
+from fxhlo_maps.rules.domains import checked_scalar
 from fxhlo_maps.rules.indexing import at_least_vector, checked, is_mask
 
 aten = torch.ops.aten
@@ -104,20 +105,25 @@ def index_reduce(x: Value, axis: Axis, index: Value, new: Value, reduce: str | N
     return write(x, [checked(hlo.flatten(index), x.shape[axis])], [axis], axis, new, reduce, include_self)
 
 
+def _rows(x: Value, axis: int, index: Value) -> Value:
+    return checked(hlo.flatten(index), x.shape[axis], hlo.replaced(x.shape, axis))
+
+
 @rule(aten.index_copy)
 def index_copy(x: Value, axis: Axis, index: Value, new: Value) -> Value:
-    return index_reduce(x, axis, index, new, None, include_self=True)
+    return write(x, [_rows(x, axis, index)], [axis], axis, new)
 
 
 @rule(aten.index_add)
 def index_add(x: Value, axis: Axis, index: Value, new: Value, *, alpha: Scalar) -> Value:
     scaled = new if hlo.is_number(alpha, 1) else hlo.widen(new) * hlo.widen(hlo.as_value(alpha, new.dtype))
-    return index_reduce(x, axis, index, scaled, "sum", include_self=True)
+    return write(x, [_rows(x, axis, index)], [axis], axis, scaled, "sum")
 
 
 @rule(aten.index_fill)
 def index_fill(x: Value, axis: Axis, index: Value, fill: Operand) -> Value:
-    return hlo.scatter(x, [indexing.wrapped(hlo.flatten(index), x.shape[axis])], [axis], fill, axis)
+    rows = _rows(x, axis, indexing.from_end(index, x.shape[axis]))
+    return hlo.scatter(x, [rows], [axis], checked_scalar(fill, x.dtype), axis)
 
 
 @rule(aten.put)
@@ -139,8 +145,9 @@ def index_put(x: Value, indices: list[Value | None], new: Value, accumulate: boo
     new = hlo.reshape(new, ((1,) * rank + new.shape)[new.rank :])  # any axes beyond those have size 1
     reduce = "sum" if accumulate else None
     if not any(map(is_mask, given.values())):
-        position = indexing.from_end if unsafe else indexing.wrapped
-        return write(x, [position(given[axis], x.shape[axis]) for axis in axes], axes, at, new, reduce)
+        if unsafe:
+            return write(x, [indexing.from_end(given[axis], x.shape[axis]) for axis in axes], axes, at, new, reduce)
+        return write(x, indexing.coordinates(x, given), axes, at, new, reduce)
     if len(given) == 1:
         (mask,) = given.values()
         return _put_through_mask(x, mask, at, new, accumulate)

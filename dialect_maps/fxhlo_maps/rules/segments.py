@@ -71,6 +71,10 @@ def segment_reduce(
     if reduce not in _REDUCTIONS:
         raise UnsupportedError(f"{reduce!r} is not a reduction: use sum, prod, mean, max or min")
     segments, (combine, identity) = Segments.of(x, axis, lengths, offsets), _REDUCTIONS[reduce]
+    if offsets is None and not unsafe:
+        hlo.check(
+            lambda: hlo.reduce_sum(segments.lengths, [axis]) == x.shape[axis], "the lengths must add up to the data"
+        )
     totals = segments.reduce(x, identity if initial is None else initial, combine)
     if reduce != "mean":
         return totals

@@ -12,6 +12,9 @@ from fxhlo_maps.registry import rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+_HOLDS_NAN = "the algorithm cannot converge, because the matrix holds NaN"
+_MOST_ITERATED_ROWS = 25
+
 
 def _omitted(kind: TensorType) -> Value:
     """The empty tensor that stands for a result that was not asked for."""
@@ -19,7 +22,14 @@ def _omitted(kind: TensorType) -> Value:
 
 
 def _check_no_nan(a: Value) -> None:
-    hlo.check(lambda: ~hlo.is_nan(a), "the algorithm cannot converge, because the matrix holds NaN")
+    hlo.check(lambda: ~hlo.is_nan(a), _HOLDS_NAN)
+
+
+def _check_hermitian(a: Value, with_vectors: bool) -> None:
+    """Only LAPACK's QR iteration fails on NaN. Its formula for 2 rows, and its divide and conquer, give NaN."""
+    n = hlo.as_value(a.shape[-1], hlo.INDEX)
+    iterates = (n > 2) & (n <= _MOST_ITERATED_ROWS) if with_vectors else n > 2
+    hlo.check(lambda: ~(hlo.is_nan(a) & iterates), _HOLDS_NAN)
 
 
 @rule(aten.geqrf)
@@ -50,12 +60,23 @@ def qr(a: Value, mode: str, *, out: list[TensorType]) -> list[Value]:
     return [_omitted(out[0]) if mode == "r" else householder.q_columns(packed, taus, r.shape[-2]), r]
 
 
+def _eigh(a: Value, triangle: str, compute_v: bool) -> list[Value]:
+    whole = mx.hermitian_from_lower(a if triangle.upper() == "L" else mx.adjoint(a))
+    _check_hermitian(whole, compute_v)
+    values, vectors = jacobi.eigh(whole)
+    return [mx.as_vector(values), vectors]
+
+
 @rule(aten._linalg_eigh)
 def eigh(a: Value, triangle: str, compute_v: bool, *, out: list[TensorType]) -> list[Value]:
-    whole = mx.hermitian_from_lower(a if triangle.upper() == "L" else mx.adjoint(a))
-    _check_no_nan(whole)
-    values, vectors = jacobi.eigh(whole)
-    return [mx.as_vector(values), vectors if compute_v else _omitted(out[1])]
+    values, vectors = _eigh(a, triangle, compute_v)
+    return [values, vectors if compute_v else _omitted(out[1])]
+
+
+@rule(aten.linalg_eigvalsh)
+def eigvalsh(a: Value, triangle: str) -> Value:
+    """Traced, its definition would ask for the vectors too."""
+    return _eigh(a, triangle, compute_v=False)[0]
 
 
 @rule(aten.linalg_eig)
@@ -96,14 +117,26 @@ def pseudo_inverse(a: Value, *, atol: Value | None, rtol: Value | None, hermitia
     relative = hlo.select(absolute > 0, 0, _default_tolerance(a)) if rtol is None else rtol.to(torch.float64)
     absolute, relative = (hlo.reshape(x, (*x.shape, 1, 1)) for x in (absolute, relative))
     matrix = mx.in_double(mx.hermitian_from_lower(a) if hermitian else a)
-    _check_no_nan(matrix)
+    if hermitian:
+        _check_hermitian(matrix, with_vectors=True)
+    else:
+        _check_no_nan(matrix)
     u, values, vh = jacobi.svd(matrix)
     return _inverted(u, values, vh, values > hlo.maximum(absolute, relative * mx.largest(values))).to(a.dtype)
+
+
+def _has_pivots(a: Value) -> Value:
+    """LAPACK's test for full rank: no exact zero on the diagonal of R. It lets a matrix of zeros pass."""
+    packed, _ = householder.qr(mx.adjoint(a) if sizes.known(a.shape[-2] < a.shape[-1]) else a)
+    return (mx.diagonal(packed) != 0) | (mx.largest(abs(a)) == 0)
 
 
 @rule(aten.linalg_lstsq)
 def least_squares(a: Value, b: Value, rcond: float | None, *, driver: str | None, out: list[TensorType]) -> list[Value]:
     """The shortest solution. The drivers differ in which results they give, and "gels" takes the rank to be full."""
+    _check_no_nan(a)
+    if driver == "gels":
+        hlo.check(lambda: _has_pivots(a), "the matrix lacks full rank")
     holds_vectors = len(out[0].shape) < a.rank
     b = mx.in_double(mx.as_column(b) if holds_vectors else b)
     u, values, vh = jacobi.svd(mx.in_double(a))
@@ -111,8 +144,8 @@ def least_squares(a: Value, b: Value, rcond: float | None, *, driver: str | None
     kept = values > mx.largest(values) * (0 if driver == "gels" else cutoff)
     x = hlo.matmul(_inverted(u, values, vh, kept), b)
     residuals = mx.sum_down(mx.squared(hlo.matmul(mx.in_double(a), x) - b))
-    if 0 not in out[1].shape and driver != "gels":
-        hlo.check(lambda: kept, "the matrix lacks full rank, so there are no residuals")
+    if driver != "gels":  # without full rank, eager gives no residuals at all
+        residuals = hlo.select(mx.anywhere(~kept), math.nan, residuals)
     results = [x, residuals, mx.sum_down(kept.to(torch.int64)), values]
     return [
         _omitted(kind) if 0 in kind.shape else hlo.reshape(result, kind.shape).to(kind.dtype)

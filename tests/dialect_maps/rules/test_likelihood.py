@@ -30,6 +30,6 @@ def test_only_the_target_s_score_is_read():
 @pytest.mark.parametrize("wrong", [-1, 3])
 def test_a_target_that_is_no_class(wrong):
     x, target = torch.randn(2, 3), torch.tensor([0, wrong])
-    assert fxhlo.export(F.cross_entropy, (x, target))(x, target).isnan()
+    assert fxhlo.export(F.cross_entropy, (x, target), checks=False)(x, target).isnan()
     with pytest.raises(fxhlo.InputError, match="out of range"):
-        fxhlo.export(F.cross_entropy, (x, target), checks=True)(x, target)
+        fxhlo.export(F.cross_entropy, (x, target))(x, target)
