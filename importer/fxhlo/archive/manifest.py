@@ -82,6 +82,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def _inside(folder: Path, name: str) -> Path:
+    """A link may lead anywhere, as it does in Hugging Face's cache: the checksums vouch for what it leads to."""
     parts = PurePosixPath(name)
     if parts.is_absolute() or ".." in parts.parts or "\\" in name or "\0" in name:
         raise ArchiveError(f"{NAME} names a file outside the folder: {name!r}")
@@ -90,8 +91,6 @@ def _inside(folder: Path, name: str) -> Path:
         mode = path.stat().st_mode
     except FileNotFoundError:
         raise ArchiveError(f"{name} is missing") from None
-    if not path.resolve().is_relative_to(folder.resolve()):
-        raise ArchiveError(f"{name} is a link to a file outside the folder")
     if not stat.S_ISREG(mode):
         raise ArchiveError(f"{name} is not a regular file")
     return path

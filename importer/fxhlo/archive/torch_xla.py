@@ -17,6 +17,11 @@ from fxhlo.torch_internals import pytree
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import ArchiveError
 
+# The newest StableHLO that jaxlib 0.8 reads, and with it torch_xla.
+_VERSION = "1.13.1"
+# The loader takes any string that is one of these for a kind of location, be it a weight's name.
+_KINDS = ("parameter", "input_arg", "constant")
+
 
 def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
     _refuse_what_it_lacks(lowered)
@@ -27,7 +32,8 @@ def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
     stored = {slot.name: lowered.weights[slot.name] for slot in arguments if slot.role in WEIGHT_ROLES}
     # A size that `specialize` has fixed is still an argument.
     stored |= {slot.name: torch.tensor(slot.number, dtype=slot.dtype) for slot in arguments if slot.role == "size"}
-    constants = {name: i for i, name in enumerate(n for n in stored if n not in lowered.state_dict_names)}
+    unnamed = [name for name in stored if name not in lowered.state_dict_names or name in _KINDS]
+    constants = {name: position for position, name in enumerate(unnamed)}
     for name, tensor in stored.items():
         with (folder / (f"constants/{constants[name]}" if name in constants else f"data/{name}")).open("wb") as file:
             np.save(file, hlo.to_numpy(tensor), allow_pickle=False)
@@ -56,7 +62,7 @@ def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
         "output_pytree_spec": pytree.treespec_dumps(pytree.tree_structure(_plain(structure.outputs))),
     }
     (folder / "functions/forward.meta").write_bytes(json.dumps(meta).encode())
-    (folder / "functions/forward.bytecode").write_bytes(modules.portable(lowered.module, target_version))
+    (folder / "functions/forward.bytecode").write_bytes(modules.portable(lowered.module, target_version or _VERSION))
     (folder / "functions/forward.mlir").write_bytes(modules.text(lowered.module).encode())
     manifest.write(folder, manifest.TORCH_XLA_FORMAT, {})  # the loader passes it by, and a later save knows the folder
 

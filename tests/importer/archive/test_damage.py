@@ -92,10 +92,19 @@ def test_files_outside_the_folder(saved):
     forge(saved, contents)
     (saved / outside.name).unlink()
     (saved / outside.name).symlink_to(outside)
-    assert_refused(saved, "a link to a file outside the folder")
+    outside.write_bytes(outside.read_bytes()[:-1] + b"?")
+    assert_refused(saved, "does not match its checksum")
     (saved / outside.name).unlink()
     os.mkfifo(saved / outside.name)
     assert_refused(saved, "not a regular file")
+
+
+def test_every_file_may_be_a_link_as_in_the_hugging_face_cache(saved, tmp_path_factory):
+    x, blobs = torch.ones(1, 4), tmp_path_factory.mktemp("blobs")
+    expected = fxhlo.load(saved)(x)
+    for number, path in enumerate(list(saved.iterdir())):
+        path.symlink_to(os.path.relpath(path.rename(blobs / str(number)), saved))
+    assert fxhlo.load(saved)(x).equal(expected)
 
 
 def test_the_limits_on_size_and_nesting(saved):

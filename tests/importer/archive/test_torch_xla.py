@@ -88,3 +88,19 @@ def test_what_the_format_has_no_place_for(linear, tmp_path):
         with pytest.raises(fxhlo.ArchiveError, match=f"has no place for {cause}"):
             program.save(tmp_path / "saved", format="torch-xla")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_loader_can_read_the_version_and_mistakes_no_name(tmp_path):
+    class Named(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.constant, self.parameter, self.other = (nn.Parameter(torch.randn(2)) for _ in range(3))
+
+        def forward(self, x):
+            return x * self.constant + self.parameter - self.other
+
+    model, x = Named(), torch.randn(2)
+    fxhlo.export(model, (x,)).save(tmp_path, format="torch-xla")
+    assert_same(run(tmp_path, x), model(x))
+    assert [path.name for path in (tmp_path / "data").iterdir()] == ["other"]
+    assert b"StableHLO_v1.13.1" in (tmp_path / "functions/forward.bytecode").read_bytes()
