@@ -1,5 +1,8 @@
 """`hf:NAME`, on tiny models saved to a folder, and on pretrained ones in the slow tests."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -15,6 +18,7 @@ TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_star
 WHISPER = TOKENS | {"vocab_size": 50, "d_model": 8, "num_mel_bins": 4, "max_source_positions": 6}
 WHISPER |= {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
 WAVE = {"conv_dim": [4], "conv_stride": [400], "conv_kernel": [400], "num_conv_pos_embedding_groups": 2}
+LLAVA = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION, "image_token_index": 20}
 IDS = {"input_ids": (2, 16), "attention_mask": (2, 16)}
 
 # class: (its settings, the inputs that it should be given)
@@ -27,6 +31,10 @@ MODELS = {
     ),
     "ViTForImageClassification": (VISION | {"num_channels": 1}, {"pixel_values": (2, 1, 8, 8)}),
     "CLIPModel": ({"text_config": TEXT, "vision_config": VISION}, IDS | {"pixel_values": (2, 3, 8, 8)}),
+    "LlavaForConditionalGeneration": (
+        LLAVA,
+        {"input_ids": (2, 20), "attention_mask": (2, 20), "pixel_values": (2, 3, 8, 8)},
+    ),
     "Wav2Vec2ForCTC": (TEXT | WAVE, {"input_values": (2, 16_000)}),
     "WhisperForConditionalGeneration": (WHISPER, {"input_features": (2, 4, 12), "decoder_input_ids": (2, 16)}),
 }
@@ -74,6 +82,64 @@ def test_bad_folders_and_names_get_one_line(fxhlo_command, saved, tmp_path):
     weights = tmp_path / "BertModel" / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     fxhlo_command("dump", f"hf:{folder}").assert_one_line(2, "cannot load it")
+
+
+def edit_config(folder, **fields):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_both_halves_of_llava_are_checked(fxhlo_command, saved):
+    name = f"hf:{saved('LlavaForConditionalGeneration')}"
+    result = fxhlo_command("check", name)
+    assert result.status == 0 and "output.image" in result.out
+    fxhlo_command("dump", name, "--size", "length=3").assert_one_line(2, "at least 4")
+
+
+def test_a_model_with_a_medium_that_gets_no_input_is_refused(fxhlo_command, tmp_path):
+    sound = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
+    config = transformers.Qwen2AudioConfig(audio_config=sound, text_config=TEXT | {"num_key_value_heads": 2})
+    transformers.Qwen2AudioForConditionalGeneration(config).save_pretrained(tmp_path)
+    fxhlo_command("check", "hf:.").assert_one_line(1, "holds its sound", "file.py:function")
+
+
+@pytest.mark.parametrize("name", ["BertWithOurHead", "AutoModel", "pipeline"])
+def test_an_unknown_class_is_not_replaced(fxhlo_command, saved, name):
+    edit_config(folder := saved("BertModel"), architectures=[name])
+    fxhlo_command("check", f"hf:{folder}").assert_one_line(2, f"no model called {name}")
+
+
+OWN_CODE = {"model_type": "blip_text_model", "auto_map": {"AutoModel": "novel.Net"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("BertModel", OWN_CODE | {"architectures": None}),
+        ("BertModel", {"auto_map": OWN_CODE["auto_map"], "num_hidden_layers": 2}),
+        ("LlavaForConditionalGeneration", {"text_config": OWN_CODE}),
+    ],
+)
+def test_a_repositorys_code_is_never_offered(fxhlo_command, saved, monkeypatch, name, fields):
+    questions = []
+    monkeypatch.setattr("builtins.input", lambda question: questions.append(question) or "n")
+    edit_config(folder := saved(name), **fields)
+    fxhlo_command("dump", f"hf:{folder}").assert_one_line(2, "own code")
+    assert not questions
+
+
+def test_a_revision_reaches_the_configuration_and_the_weights(fxhlo_command, saved, monkeypatch):
+    folder, revisions = saved("BertModel"), []
+
+    def from_folder(load):
+        return lambda source, revision, **options: revisions.append((source, revision)) or load(folder, **options)
+
+    for kind in (transformers.AutoConfig, transformers.BertModel):
+        monkeypatch.setattr(kind, "from_pretrained", from_folder(kind.from_pretrained))
+    hub.load("some/bert@refs/pr/1", None, Terminal())
+    assert revisions == [("some/bert", "refs/pr/1")] * 2
+    fxhlo_command("dump", f"hf:{folder}@v1").assert_one_line(2, "has no revisions")
+    fxhlo_command("dump", "hf:some/bert@").assert_one_line(2, "NAME@REVISION")
 
 
 OTHER_SIZES = ["--dynamic=batch,length", "--at=batch=1,length=5", "--at=batch=3,length=40", "--at=batch=4,length=129"]
