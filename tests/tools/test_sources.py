@@ -118,6 +118,12 @@ def test_debug_shows_the_traceback(fxhlo_command, source):
     assert "Traceback" in fxhlo_command("dump", source("1 / 0"), "--debug").err
 
 
+def test_a_suffix_may_be_in_capitals(fxhlo_command, source, tmp_path):
+    source("import fxhlo; plain = fxhlo.Target()")
+    (tmp_path / "net.py").rename(tmp_path / "NET.PY")
+    assert "stablehlo.tanh" in fxhlo_command("dump", "NET.PY:build", "--target", "NET.PY:plain").out
+
+
 def test_a_pt2_file_brings_its_inputs_and_dynamic_axes(fxhlo_command, tmp_path, pt2):
     (tmp_path / "pairs.bin").write_bytes(pt2)
     assert "tensor<?xf32>" in fxhlo_command("dump", "pairs.bin").out

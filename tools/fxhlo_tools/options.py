@@ -14,7 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("import options")
     group.add_argument("--device", metavar="NAME", help="the PJRT backend, such as cpu or cuda (default: JAX's)")
     group.add_argument(
-        "--checks", action="store_true", default=None, help="check indices, divisors and assertions at run time"
+        "--checks",
+        action="store_true",
+        default=None,
+        help="give the module the status of the run-time checks as its last result",
     )
     group.add_argument("--weights", choices=["arguments", "constants"], help="constants: bake them into the module")
     group.add_argument(
@@ -74,7 +77,7 @@ def backend(call: argparse.Namespace) -> Any:
 def _in_file(call: argparse.Namespace, flag: str) -> Any:
     """What a flag names as `file.py:name`, or None if it has another form."""
     file, _, name = (getattr(call, flag) or "").rpartition(":")
-    if not file.endswith(".py"):
+    if not file.lower().endswith(".py"):
         return None
     if not Path(file).is_file():
         raise UsageError(f"--{flag}: there is no file {file}")

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TextIO
 
-from fxhlo_tools.errors import CommandError, UsageError
+from fxhlo_tools.errors import CommandError
 
 BOLD, DIM, RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = "1", "2", "1;31", "32", "33", "34", "35", "36"
 
@@ -86,16 +86,6 @@ class Terminal:
                 stack.callback(logging.disable, logging.root.manager.disable)
                 logging.disable(logging.CRITICAL)
             yield
-
-
-def check_writable(path: Path, source: str) -> None:
-    """Refuse a hopeless output path before the long work, not after it."""
-    if path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.resolve() in (Path(source).resolve(), Path(source.rpartition(":")[0]).resolve()):
-        raise UsageError(f"cannot write {path}: it is the model's own file")
 
 
 def write_file(path: Path, content: str | bytes) -> None:

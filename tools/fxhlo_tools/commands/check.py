@@ -7,7 +7,8 @@ from pathlib import Path
 
 from fxhlo_tools import flags, options, sources
 from fxhlo_tools.errors import FAILURE, SUCCESS, CommandError, UsageError
-from fxhlo_tools.terminal import GREEN, RED, Terminal, check_writable, write_file
+from fxhlo_tools.overwriting import check_writable, is_report
+from fxhlo_tools.terminal import GREEN, RED, Terminal, write_file
 
 SUMMARY = "run a model on XLA, compare it with eager PyTorch, and find the node at fault"
 EXAMPLES = """\
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
     if call.html:
-        check_writable(call.html, call.model)
+        check_writable(call.html, call.model, is_report)
     if call.reproducer and call.reproducer.exists() and not call.reproducer.is_dir():
         raise UsageError(f"cannot write the reproducer to {call.reproducer}: it is not a folder")
     backend = options.backend(call)

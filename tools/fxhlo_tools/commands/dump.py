@@ -7,8 +7,9 @@ from typing import Any
 
 from fxhlo_tools import extras, options, sources
 from fxhlo_tools.errors import SUCCESS, UsageError
+from fxhlo_tools.overwriting import check_writable, is_dump
 from fxhlo_tools.sources import saved
-from fxhlo_tools.terminal import MLIR, Terminal, check_writable, write_file
+from fxhlo_tools.terminal import MLIR, Terminal, write_file
 
 SUMMARY = "print a model as StableHLO"
 EXAMPLES = """\
@@ -37,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
     to_file = call.output not in (None, Path("-"))
     if to_file:
-        check_writable(call.output, call.model)
-        saved.refuse_overwriting(call.output)
+        check_writable(call.output, call.model, is_dump)
     if call.dialect != "stablehlo":
         extras.require("torch_mlir", extra="torch-mlir", needed_by=f"--dialect {call.dialect}")
     if call.elide and call.dialect != "stablehlo":

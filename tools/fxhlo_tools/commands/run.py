@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from fxhlo_tools import options, sources
 from fxhlo_tools.errors import FAILURE, SUCCESS, UsageError
+from fxhlo_tools.overwriting import check_writable, holds_outputs
 from fxhlo_tools.sources import saved
-from fxhlo_tools.terminal import GREEN, RED, Terminal, check_writable, write_file
+from fxhlo_tools.terminal import GREEN, RED, Terminal, write_file
 
 if TYPE_CHECKING:
     import fxhlo
@@ -89,10 +90,9 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def _check_output(call: argparse.Namespace) -> None:
-    check_writable(call.output, call.model)
     if call.inputs and call.output.resolve() == call.inputs.resolve():
         raise UsageError(f"cannot write {call.output}: it holds the inputs")
-    saved.refuse_overwriting(call.output)
+    check_writable(call.output, call.model, holds_outputs)
 
 
 def _program(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:

@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
         "model",
         metavar="MODEL",
         nargs="?" if optional else None,
-        help="a .pt2 file from torch.export.save; a folder from fxhlo export; "
+        help="a .pt2 file from torch.export.save, or file.pt2:name if it holds several; a folder from fxhlo export; "
         "file.py:function, which returns a module and its example inputs; "
-        "or hf:NAME, a transformers model on the Hugging Face Hub or in a folder",
+        "or hf:NAME[@REVISION], a transformers model on the Hugging Face Hub or in a folder",
     )
     group.add_argument(
         "--dynamic",
@@ -71,7 +71,7 @@ def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
             from fxhlo_tools.sources import hub
         return hub.load(call.model.removeprefix("hf:"), call.dtype, terminal)
 
-    if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", call.model, re.DOTALL):
+    if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", call.model, re.DOTALL | re.IGNORECASE):
         path = _existing_file(match[1])
         if not match[2]:
             raise UsageError(f"{path}: name the function that returns the model, as in {path}:build")
@@ -80,11 +80,12 @@ def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
 
             model = python_file.load(path, match[2], call.dtype, call.files_run)
     else:
-        path = _existing_file(call.model)
+        match = re.fullmatch(r"(.+\.pt2):([^/]+)", call.model, re.DOTALL | re.IGNORECASE)
+        path = _existing_file(match[1] if match else call.model)
         with terminal.progress(f"Loading {call.model}"):
             from fxhlo_tools.sources import pt2
 
-            model = pt2.load(path)
+            model = pt2.load(path, match[2] if match else None)
 
     from torch.export import ExportedProgram
 
@@ -106,7 +107,7 @@ def _existing_file(name: str) -> Path:
             if not file.read(1):
                 raise UsageError(f"{name} is empty")
     except FileNotFoundError:
-        hint = "" if path.suffix in (".py", ".pt2") else f"; a model is {FORMS}"
+        hint = "" if path.suffix.lower() in (".py", ".pt2") else f"; a model is {FORMS}"
         raise UsageError(f"{name}: no such file{hint}") from None
     except OSError as error:
         raise UsageError(f"{name}: {error.strerror}") from None

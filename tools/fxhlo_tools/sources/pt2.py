@@ -9,8 +9,7 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch.export import ExportedProgram
 
-from fxhlo import capture, graphs
-from fxhlo.torch_internals import load_exported
+from fxhlo import capture, graphs, pt2_internals
 from fxhlo_maps.hlo.sizes import as_linear
 from fxhlo_tools.errors import CommandError, UsageError, first_line
 from fxhlo_tools.flags import Place
@@ -18,11 +17,11 @@ from fxhlo_tools.model import Axis, Model, default_name
 from fxhlo_tools.sources import FORMS
 
 
-def load(path: Path) -> Model:
-    is_current = _check_archive(path)
+def load(path: Path, name: str | None = None) -> Model:
+    name = _chosen(path, name, _model_names(path))
     try:
-        with path.open("rb") as file:  # given a name, torch insists on the suffix
-            program = load_exported(file) if is_current else torch.export.load(file)
+        with path.open("rb") as file:
+            program = pt2_internals.load_model(file, name)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -34,6 +33,15 @@ def load(path: Path) -> Model:
             ) from error
         raise UsageError(f"{path}: torch {torch.__version__} cannot load it: {first_line(cause)}") from error
     return from_program(program)
+
+
+def _chosen(path: Path, name: str | None, names: list[str]) -> str:
+    if not names:
+        raise UsageError(f"{path} holds no exported program, as when AOTInductor wrote it; use torch.export.save")
+    name = name or (names[0] if len(names) == 1 else "model")
+    if name not in names:
+        raise UsageError(f"{path} holds {', '.join(names)}; name one, as in {path}:{names[0]}")
+    return name
 
 
 def from_program(program: ExportedProgram) -> Model:
@@ -68,14 +76,14 @@ def _check_members(path: Path, archive: zipfile.ZipFile) -> None:
             raise UsageError(f"{path} is damaged: {damaged!r} does not match its checksum")
 
 
-def _check_archive(path: Path) -> bool:
-    """Name what is wrong with the file, or else say whether it has the layout of torch 2.8 and later."""
+def _model_names(path: Path) -> list[str]:
+    """Raises with what is wrong, if the file is not one to load."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = {PurePosixPath(name).name for name in archive.namelist()}
             if names & {"archive_format", "serialized_exported_program.json"}:
                 _check_members(path, archive)
-                return "archive_format" in names
+                return pt2_internals.model_names(archive)
     except zipfile.BadZipFile:
         with path.open("rb") as file:
             if file.read(2) == b"PK":

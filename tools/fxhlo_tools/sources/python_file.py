@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib import util
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,13 +40,13 @@ def _run(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent))
     # Dataclasses and pickle look a class's module up by name. A file called random.py must not replace the real one.
     module_name = f"fxhlo_source_{path.stem}".replace(".", "_")
-    spec = util.spec_from_file_location(module_name, path.resolve())
-    if spec is None or spec.loader is None:
-        raise UsageError(f"{path} is not a Python file")
+    loader = SourceFileLoader(module_name, str(path.resolve()))  # importlib would find none for NET.PY
+    spec = util.spec_from_file_location(module_name, loader.path, loader=loader)
+    assert spec is not None
     module = sys.modules[module_name] = util.module_from_spec(spec)
     arguments, sys.argv = sys.argv, [str(path)]  # our flags are not for its argparse
     try:
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
     except SystemExit as error:
         raise CommandError(f"{path} exits when it is imported; put that under `if __name__ == '__main__'`") from error
     finally:

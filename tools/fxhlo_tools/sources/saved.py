@@ -29,8 +29,9 @@ def is_named(call: argparse.Namespace) -> bool:
 
 def refuse_overwriting(output: Path) -> None:
     """A saved program whose files have changed no longer loads."""
-    path = output.resolve()
-    if path.is_file() and path.with_name("manifest.json").is_file():
+    for path in (output, output.resolve()):  # its files may be links, and so may the name that leads to one
+        if not (path.is_file() and path.with_name("manifest.json").is_file()):
+            continue
         import fxhlo
         from fxhlo.archive import manifest
 
