@@ -92,7 +92,11 @@ def atan2(y: Value, x: Value) -> Value:
 
 @elementwise(aten.addcmul)
 def add_product(x: Value, a: Value, b: Value, *, value: Scalar) -> Value:
-    return x + (a if hlo.is_number(value, 1) else a * hlo.as_value(value, a.dtype)) * b
+    a = a if hlo.is_number(value, 1) else a * hlo.as_value(value, a.dtype)
+    if not x.dtype.is_floating_point:
+        return x + a * b
+    # Eager fuses the two steps, so a product that overflows does not cancel an infinity.
+    return hlo.select(~hlo.is_finite(x) & hlo.is_finite(a) & hlo.is_finite(b), x, x + a * b)
 
 
 # Dynamo writes `addcmul_` and `addcdiv_` with it. It is named by text because it exists only once Dynamo has.

@@ -32,6 +32,8 @@ def keep(module: Any) -> None:
 def _carried(operation: Any, operands: list[Value], dtype: torch.dtype) -> list[Value]:
     if operation.name == "stablehlo.logistic":  # in eager it is 0 as soon as the exponential overflows
         return [1 / (1 + hlo.exp(-operands[0]).to(hlo.widened(dtype)).to(torch.float64))]
+    if operation.name == "stablehlo.rsqrt":  # eager rounds the root before it divides
+        return [1 / hlo.sqrt(operands[0]).to(hlo.widened(dtype)).to(torch.float64)]
     return editing.copy_of(operation, operands, _WIDE)
 
 

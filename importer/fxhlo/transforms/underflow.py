@@ -113,7 +113,9 @@ class _Analysis:
         if name == "stablehlo.constant":
             is_huge = _HUGE <= _magnitudes(result)[1] < math.inf
         else:
-            is_huge = self._inverts(operation) or (name in _KEEP_HUGE and not self.huge.isdisjoint(operands))
+            is_share = name == "stablehlo.divide" and self.least[operands[0]] >= self.least[operands[1]]  # of a total
+            is_huge = self._inverts(operation) and not is_share
+            is_huge |= name in _KEEP_HUGE and not self.huge.isdisjoint(operands)
         if is_huge:
             self.huge.add(result)
 
@@ -154,6 +156,8 @@ class _Analysis:
     def _least_of_product(self, name: str, a: Any, b: Any) -> Least:
         if name == "stablehlo.power":
             return Least.EXPONENTIAL
+        if "stablehlo.logistic" in (_name_of(a), _name_of(b)):  # a gate, which leaves some of a layer's units open
+            return Least.PRODUCT
         for factor, other in ((b, a), (a, b))[: 2 if name == "stablehlo.multiply" else 1]:
             low, high = _magnitudes(factor)
             if low > 1 / _HUGE and high < _HUGE:
