@@ -81,6 +81,12 @@ def rewrite(module: Any, rewrites: Mapping[str, Rewrite]) -> None:
                     replace(operation, [each.handle for each in ([results] if isinstance(results, Value) else results)])
 
 
+def rewrite_in_turn(module: Any, steps: Sequence[tuple[str, Rewrite]]) -> None:
+    """Each step has the names of some ops, as words, and their rewrite. It sees the ops that earlier steps made."""
+    for names, function in steps:
+        rewrite(module, dict.fromkeys(names.split(), function))
+
+
 def replace(operation: Any, handles: Sequence[Any]) -> None:
     for old, new in zip(operation.results, handles, strict=True):
         old.replace_all_uses_with(new)
@@ -111,6 +117,36 @@ def copy_of(operation: Any, operands: Sequence[Value], dtypes: Mapping[torch.dty
                 else:
                     handle.set_type(with_dtype(handle.type, dtype))
     return list(map(value, copy.results))
+
+
+def computed_in(dtypes: Mapping[torch.dtype, torch.dtype], operation: Any, *operands: Value) -> list[Value] | None:
+    """A rewrite, once it has its `dtypes`: the op is carried out in those, and its results are cast back."""
+    if dtypes.keys().isdisjoint(x.dtype for x in operands):
+        return None
+    results = copy_of(operation, [x.to(dtypes.get(x.dtype, x.dtype)) for x in operands], dtypes)
+    return [new.to(dtype_of(old)) for new, old in zip(results, operation.results)]
+
+
+def replayed(region: Any, *arguments: Value) -> list[Value]:
+    """The results of a copy of the body of a `reduce` or its kin, for these arguments."""
+    *body, end = region.blocks[0].operations
+    copies = dict(zip(region.blocks[0].arguments, arguments, strict=True))
+
+    def operands(operation: Any) -> list[Value]:
+        return [copies[each] if each in copies else value(each) for each in operation.operands]
+
+    for operation in body:
+        copies.update(zip(operation.results, copy_of(operation, operands(operation))))
+    return operands(end)
+
+
+def folds_by(operation: Any, name: str) -> bool:
+    """Whether the body of a `reduce` or its kin is this one op."""
+    return [each.name for each in operation.regions[0].blocks[0].operations][:-1] == [f"stablehlo.{name}"]
+
+
+def flag(operation: Any, name: str) -> bool:
+    return name in operation.attributes and operation.attributes[name].value
 
 
 def with_dtype(kind: Any, dtype: torch.dtype) -> Any:
