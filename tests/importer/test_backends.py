@@ -63,11 +63,56 @@ def test_a_file_that_is_no_plugin_is_named(tmp_path):
 
 def test_an_op_that_would_abort_the_interpreter_is_refused():
     text = """func.func @main(%x: tensor<2x2xf32>) -> tensor<2x2xf32> {
-      %y = stablehlo.cholesky %x : tensor<2x2xf32>
+      %y = stablehlo.dot %x, %x : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
       return %y : tensor<2x2xf32>
     }"""
-    with pytest.raises(fxhlo.Error, match=r"cannot run stablehlo\.cholesky"):
+    with pytest.raises(fxhlo.Error, match=r"cannot run stablehlo\.dot"):
         backends.load(text, "interpreter")
+
+
+def test_the_interpreter_refuses_dynamic_shapes_and_arrays_of_another_type():
+    program = fxhlo.export(lambda x: -x, (torch.ones(2),), dynamic_shapes=[{0: "n"}])
+    with pytest.raises(fxhlo.Error, match="only static shapes"):
+        backends.load(program.bytecode(), "interpreter")
+    with pytest.raises(fxhlo.Error, match="cannot run the module"):
+        backends.run(program.specialize(n=2).bytecode(), [np.ones(2, np.int32)], "interpreter")
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "iree"])
+def test_the_process_survives_bad_divisors_and_indices(backend):
+    """Gathers clamp and scatters drop, as the specification says. It leaves the quotients open."""
+    if backend == "iree":
+        pytest.importorskip("iree.compiler")
+    text = """func.func @main(%x: tensor<3xi64>, %y: tensor<3xi64>, %at: tensor<3xi64>)
+        -> (tensor<3xi64>, tensor<3xi64>, tensor<i64>, tensor<3xi64>, tensor<3xi64>) {
+      %quotient = stablehlo.divide %x, %y : tensor<3xi64>
+      %rest = stablehlo.remainder %x, %y : tensor<3xi64>
+      %zero = stablehlo.constant dense<0> : tensor<i64>
+      %fixed = stablehlo.divide %zero, %zero : tensor<i64>
+      %read = "stablehlo.gather"(%y, %at) {slice_sizes = array<i64: 1>, dimension_numbers = #stablehlo.gather<
+        collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>}
+        : (tensor<3xi64>, tensor<3xi64>) -> tensor<3xi64>
+      %written = "stablehlo.scatter"(%y, %at, %x) ({
+        ^body(%old: tensor<i64>, %new: tensor<i64>):
+          stablehlo.return %new : tensor<i64>
+      }) {scatter_dimension_numbers = #stablehlo.scatter<
+        inserted_window_dims = [0], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}
+        : (tensor<3xi64>, tensor<3xi64>, tensor<3xi64>) -> tensor<3xi64>
+      return %quotient, %rest, %fixed, %read, %written
+        : tensor<3xi64>, tensor<3xi64>, tensor<i64>, tensor<3xi64>, tensor<3xi64>
+    }"""
+    arrays = np.array([[5, -(2**63), 7], [0, -1, 2], [2**32 + 1, -(10**9), 0]])
+    quotient, rest, _, read, written = backends.run(text, list(arrays), backend)
+    assert (quotient[2], rest[2], read.tolist(), written.tolist()) == (3, 1, [2, 0, 0], [7, -1, 2])
+
+
+def test_iree_names_the_linker_that_float64_needs(monkeypatch):
+    pytest.importorskip("iree.compiler")
+    monkeypatch.setenv("PATH", "")
+    single, double = (fxhlo.export(torch.exp, (torch.ones(1, dtype=dtype),)) for dtype in DTYPES[:2])
+    assert backends.run(single.bytecode(), [np.zeros(1, np.float32)], "iree") == [1]
+    with pytest.raises(fxhlo.Error, match="needs the system's linker"):
+        backends.load(double.bytecode(), "iree")
 
 
 def test_a_scatter_runs_on_the_older_emitters_too():

@@ -1,5 +1,6 @@
 """Runs a module on StableHLO's reference interpreter, which is slow but follows the specification."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,30 +8,50 @@ import numpy as np
 import torch
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
-from fxhlo import modules
+from fxhlo import modules, quantized_types
+from fxhlo.transforms import editing, expansions
 from fxhlo_maps import hlo
-from fxhlo_maps.errors import Error
+from fxhlo_maps.errors import Error, UnsupportedError
+from fxhlo_maps.hlo import Value
+from fxhlo_maps.hlo.builder import emit
 
-# These can make it end the whole process.
-_LACKS = {f"stablehlo.{name}" for name in ("cholesky", "custom_call", "fft")}
+# Any other op makes it end the whole process.
+_OPS = editing.op_names("""abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare complex
+    composite concatenate constant convert convolution cosine count_leading_zeros divide dot_general
+    dynamic_broadcast_in_dim dynamic_gather dynamic_iota dynamic_pad dynamic_reshape dynamic_slice dynamic_update_slice
+    exponential exponential_minus_one floor gather get_dimension_size get_tuple_element if imag iota is_finite log
+    log_plus_one logistic map maximum minimum multiply negate not optimization_barrier or pad popcnt power real reduce
+    reduce_precision reduce_window remainder reshape reverse round_nearest_afz round_nearest_even rsqrt scatter select
+    select_and_scatter shift_left shift_right_arithmetic shift_right_logical sign sine slice sort sqrt subtract tan tanh
+    transpose tuple uniform_dequantize uniform_quantize while xor""")
+_WIDEST = {
+    dtype: torch.complex128 if dtype.is_complex else torch.float64
+    for dtype in hlo.DTYPES
+    if dtype.is_floating_point or dtype.is_complex
+}
 
 
 def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     """The module is changed, so it must be the caller's own copy."""
-    if lacking := sorted(_LACKS & modules.op_counts(module).keys()):
-        raise Error(f"StableHLO's interpreter cannot run {', '.join(lacking)}")
     main = modules.main_of(module)
+    kind = main.attributes["function_type"].value
+    if not all(tensor.has_static_shape for tensor in (*kind.inputs, *kind.results)):
+        raise Error("StableHLO's interpreter takes only static shapes; fix the sizes with Program.specialize first")
+    quantized_types.make_arithmetic(module)
+    editing.rewrite_in_turn(module, _STEPS)
+    if lacking := sorted(modules.op_counts(module).keys() - _OPS):
+        raise UnsupportedError(f"StableHLO's interpreter cannot run {', '.join(lacking)}")
     with module.context, ir.Location.unknown():
         _return_plain_types(main, results)
-    kinds = [argument.type for argument in main.regions[0].blocks[0].arguments]
+    source = modules.to_bytes(module)
 
     def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with module.context, ir.Location.unknown():
-            pairs = zip(arrays, kinds, strict=True)
-            given = [ir.DenseElementsAttr.get(np.ravel(array).view(np.uint8), type=kind) for array, kind in pairs]
+        copy = modules.parse(source)  # arguments and results are attributes, which a context never frees
+        with copy.context, ir.Location.unknown():
             try:
-                parts = map(np.array, stablehlo.eval_module(module, given))
+                parts = map(np.array, stablehlo.eval_module(copy, list(map(_attribute, map(np.asarray, arrays)))))
             except ValueError as error:
                 raise Error(f"StableHLO's interpreter cannot run the module: {error}") from error
         return [
@@ -41,6 +62,41 @@ def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.n
         ]
 
     return call
+
+
+def _attribute(array: np.ndarray) -> Any:
+    kind = ir.RankedTensorType.get(array.shape, mlir.dtype_to_ir_type(array.dtype))
+    return ir.DenseElementsAttr.get(np.ravel(array).view(np.uint8), type=kind)
+
+
+def _scatter_into_copy(scatter: Any, *operands: Value) -> list[Value]:
+    count = len(scatter.results)
+    return editing.copy_of(scatter, [*(emit("reshape", [x], x.type) for x in operands[:count]), *operands[count:]])
+
+
+def _wide_sum(operation: Any, *operands: Value) -> list[Value] | None:
+    return editing.computed_in(_WIDEST, operation, *operands) if editing.folds_by(operation, "add") else None
+
+
+def _nonzero_divisor(division: Any, x: Value, y: Value) -> list[Value] | None:
+    return editing.copy_of(division, [x, hlo.select(y == 0, 1, y)]) if hlo.is_integer(y.dtype) else None
+
+
+_STEPS: list[tuple[str, editing.Rewrite]] = [
+    # It lacks the first two, and aborts on a batch of triangular systems.
+    ("cholesky", expansions.cholesky),
+    ("fft", expansions.fft),
+    ("triangular_solve", expansions.triangular_solve),
+    # It aborts on a product with no terms.
+    ("dot_general convolution", expansions.empty_product),
+    # It adds terms one by one in the operands' type, so a sum of bfloat16 stalls, and a long one of float32 drifts.
+    ("dot_general convolution", functools.partial(editing.computed_in, _WIDEST)),
+    ("reduce reduce_window", _wide_sum),
+    # It writes into the operand, which other ops may still read.
+    ("scatter", _scatter_into_copy),
+    # It ends the process on an integer division by zero, even one of constants, which `safe_division` leaves.
+    ("divide remainder", _nonzero_divisor),
+]
 
 
 def _return_plain_types(main: Any, dtypes: Sequence[torch.dtype]) -> None:

@@ -1,7 +1,9 @@
 """Compiles a module with IREE for this machine's CPU, and runs it."""
 
 import re
+import shutil
 import textwrap
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +11,14 @@ import numpy as np
 import torch
 
 from fxhlo import modules
+from fxhlo.integrations import iree_workarounds
 from fxhlo_maps import hlo
-from fxhlo_maps.errors import Error
+from fxhlo_maps.errors import Error, UnsupportedError
 
-# IREE would otherwise compute float64 in float32.
-_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false"]
+# Evaluating constants takes a second compilation, for work that loading the module does in no time.
+_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-const-eval=false"]
+# IREE would otherwise compute float64 in float32. Its own linker has no `exp` or `sin` for it, but the system's has.
+_FOR_FLOAT64 = ["--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-link-embedded=false"]
 _LINES_SHOWN, _LONGEST_LINE = 8, 400
 _ELEMENT_TYPES = {
     "bool": "BOOL_8",
@@ -26,20 +31,27 @@ _ELEMENT_TYPES = {
 
 
 def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-    """Buffers go in and out as plain bits, because IREE's NumPy interface lacks bfloat16 and float8."""
+    """Buffers go in and out as plain bits, because IREE's NumPy interface lacks bfloat16 and float8.
+
+    The module is changed, so it must be the caller's own copy.
+    """
     try:
         from iree import compiler, runtime
     except ImportError as error:
         raise Error("the iree back end needs IREE: pip install iree-base-compiler iree-base-runtime") from error
+    iree_workarounds.prepare(module)
     text = modules.text(module)
+    flags = _FLAGS + _FOR_FLOAT64 * ("f64>" in text)
     try:
-        binary = compiler.compile_str(text, target_backends=["llvm-cpu"], input_type="stablehlo", extra_args=_FLAGS)
+        binary = compiler.compile_str(text, target_backends=["llvm-cpu"], input_type="stablehlo", extra_args=flags)
     except compiler.CompilerToolError as error:
-        raise Error(f"IREE cannot compile the module: {_first_diagnostic(str(error), text)}") from error
+        advice = "\nIt takes few dynamic shapes; fix the sizes with Program.specialize first." * ("?x" in text)
+        reason = _first_diagnostic(str(error), text)
+        raise UnsupportedError(f"IREE cannot compile the module: {reason}{advice}") from error
     context = runtime.SystemContext(config=runtime.Config("local-sync"))
     loaded = runtime.VmModule.copy_buffer(context.instance, binary)
     context.add_vm_module(loaded)
-    device = context.config.device
+    device, lock = context.config.device, threading.Lock()  # a context serves one call at a time
 
     def put(array: np.ndarray) -> Any:
         name = _ELEMENT_TYPES.get(array.dtype.name, f"{array.dtype.name.rstrip('0123456789')}_{8 * array.itemsize}")
@@ -57,7 +69,8 @@ def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.n
         for array in arrays:
             given.push_ref(put(array))
         try:
-            context.vm_context.invoke(loaded.lookup_function("main"), given, taken)
+            with lock:
+                context.vm_context.invoke(loaded.lookup_function("main"), given, taken)
         except (ValueError, RuntimeError) as error:
             raise Error(f"IREE cannot run the module: {error}") from error
         return [
@@ -70,6 +83,8 @@ def load(module: Any, results: Sequence[torch.dtype]) -> Callable[[Sequence[np.n
 
 def _first_diagnostic(report: str, text: str) -> str:
     """The whole report quotes the module, in lines that can be megabytes long."""
+    if "failed to link executable" in report and not shutil.which("ld"):
+        return "it computes in float64, for which IREE needs the system's linker, ld"
     found = re.search(r"^<stdin>:(\d+):\d+: error: (.*)", report, re.MULTILINE)
     lines = [found[2], text.split("\n")[int(found[1]) - 1].strip()] if found else report.splitlines()[:_LINES_SHOWN]
     return "\n  ".join(textwrap.shorten(line, _LONGEST_LINE) for line in lines)

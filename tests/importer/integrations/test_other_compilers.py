@@ -7,6 +7,7 @@ from torch import nn
 
 import fxhlo
 from fxhlo import backends
+from importer import test_architectures, test_exact_arithmetic
 from support import assert_matches_eager, assert_same
 
 aten = torch.ops.aten
@@ -16,6 +17,11 @@ aten = torch.ops.aten
 def iree():
     pytest.importorskip("iree.compiler")
     return "iree"
+
+
+@pytest.fixture(params=["interpreter", "iree"])
+def backend(request):
+    return request.getfixturevalue("iree") if request.param == "iree" else request.param
 
 
 def run(program, backend, *args, **kwargs):
@@ -54,7 +60,7 @@ def test_iree_runs_a_dynamic_model_with_composites_once_it_is_specialised(iree):
     named = [aten.scaled_dot_product_attention, type(model.norm)]
     shapes = {name: {0: "batch", 1: "length"} for name in kwargs}
     program = fxhlo.export(model, (), inputs("llama", 2, 5), dynamic_shapes=shapes, composites=named)
-    with pytest.raises(fxhlo.Error, match="(?s)IREE cannot compile the module: .*dynamic_") as refusal:
+    with pytest.raises(fxhlo.Error, match="(?s)IREE cannot compile the module: .*dynamic_.*specialize") as refusal:
         run(program, iree, **kwargs)
     assert len(str(refusal.value)) < 1000
     static = program.specialize(batch=3, length=7)
@@ -103,16 +109,98 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize("backend", ["interpreter", "iree"])
 @pytest.mark.parametrize("name", SMALL)
-def test_small_models(request, name, backend):
-    backend = request.getfixturevalue("iree") if backend == "iree" else backend
+def test_small_models(name, backend):
     model, calls, options = SMALL[name]()
     assert_matches_eager(model, *calls, options=options | {"device": backends.device_for(backend)})
 
 
-@pytest.mark.parametrize("backend", ["cpu", "interpreter", "iree"])
-def test_a_convolution_with_one_window(request, backend):
-    backend = request.getfixturevalue("iree") if backend == "iree" else backend
+@pytest.mark.parametrize("backend", ["cpu", "interpreter", "iree"], indirect=True)
+def test_a_convolution_with_one_window(backend):
     args = (torch.randn(2, 3, 4, 4), torch.randn(2, 3, 3, 3))
     assert_same(run(fxhlo.export(lone_windows, args), backend, *args), lone_windows(*args))
+
+
+def functions(x, y):
+    near = x.double() * 1e-12
+    return x**4, x**y, torch.atan2(x, y), x.sin(), x.cos(), x.tan(), near.expm1() * 1e12, near.log1p() * 1e12
+
+
+def writes(x, index):
+    shifted = torch.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y.slice_scatter(y[:3], 0, 1, 4)), (index[0], x))
+    return x.index_add(0, index, x[:3]), x.diag_embed(), x + 1, shifted[1]
+
+
+def sums(x, ids):
+    ones = (x == x).bfloat16()[:600].view(1, 150, 2, 2)
+    pooled = F.avg_pool3d(x[:48].view(1, 1, 3, 4, 4), 2)
+    return x.sum(), F.conv2d(ones, ones), x[:0].view(2, 0) @ x[:0].view(0, 3), pooled, ids.median(), (ids == ids).sum()
+
+
+def unsigned(x):
+    return x.flip(0), x.cumsum(0, dtype=x.dtype), F.max_pool2d(x[None], 2), x @ x
+
+
+def complex_numbers(z):
+    wide = z.cdouble() * 1e200
+    return F.pad(z, (1, 1)), z @ z, (z * 1e25).abs() / 1e25, wide.abs() / 1e200, wide / wide.flip(0), torch.fft.fft(z)
+
+
+def halves(x, y):
+    scale = x.bfloat16()[:, None]
+    return y.bfloat16() * scale, y[:, :1].bfloat16() * scale, (x.double() * 1e-5).half() * 1e4
+
+
+def systems(a):
+    return torch.linalg.solve(a, a.flip(-1)), torch.linalg.cholesky(a @ a.mT)
+
+
+def edges():
+    numbers = torch.tensor([0, -0.0, -1, -2.5, 3, 1e3, 1e9])
+    return numbers[:, None], torch.cat([numbers, torch.tensor([-torch.inf, torch.nan])])
+
+
+PITFALLS = {
+    functions: edges,
+    writes: lambda: (torch.arange(5.0), torch.tensor([0, 4, 4])),
+    sums: lambda: (torch.full((20000,), 0.1), torch.tensor([5, -3, 8, 1, 2])),
+    unsigned: lambda: (torch.tensor([[200, 3], [100, 129]], dtype=torch.uint8),),
+    complex_numbers: lambda: (torch.randn(3, 3, dtype=torch.complex64),),
+    halves: lambda: (torch.randn(1, 5), torch.randn(2, 2, 5)),
+    systems: lambda: (torch.randn(2, 3, 3) + 4 * torch.eye(3),),
+}
+
+
+@pytest.mark.parametrize("function", PITFALLS)
+def test_what_needs_a_workaround(function, backend):
+    assert_matches_eager(function, PITFALLS[function](), options={"device": backends.device_for(backend)})
+
+
+def test_chains_give_eagers_bits(backend):
+    a, options = torch.randn(64), {"device": backends.device_for(backend)}
+    assert_matches_eager(test_exact_arithmetic.chains, (a, a.clone()), options=options, rtol=0, atol=0)
+
+
+def slow_but_for(quick, names):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_but_for(["log of softmax", "given"], test_exact_arithmetic.UNDERFLOWS))
+def test_a_subnormal_number_that_is_magnified_is_kept(name, backend):
+    function, x = test_exact_arithmetic.UNDERFLOWS[name]
+    options = {"device": backends.device_for(backend)}
+    assert_matches_eager(function, (x,), options=options, rtol=1e-3 + torch.finfo(x.dtype).eps, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", test_architectures.ARCHITECTURES)
+def test_check_raises_no_false_alarm(name, dtype, backend):
+    if (name, dtype) == ("fnet", torch.bfloat16):
+        pytest.skip("eager has no Fourier transform of bfloat16")
+    make_inputs, settings = test_architectures.ARCHITECTURES[name]
+    transformers = test_architectures.transformers
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **settings)).eval().to(dtype)
+    kwargs = {key: x.to(dtype) if x.is_floating_point() else x for key, x in make_inputs(2, 5).items()}
+    report = fxhlo.check(model, (), kwargs, backend=backend)
+    assert report.ok, str(report)
