@@ -19,7 +19,7 @@ from fxhlo import pjrt
 
 from . import coverage
 from .modes import MODES
-from .outcomes import Status, is_surprise, known_failures, merge_results, passing_share, read_results
+from .outcomes import BACKENDS, XLA, Status, is_surprise, known_failures, merge_results, passing_share, read_results
 from .trial import try_entry
 from .workers import run_all
 
@@ -37,7 +37,9 @@ def parse_arguments():
     add = parser.add_argument
     add("-k", default="", metavar="REGEX", help="only the entries in whose name this is found")
     add("--mode", default="float32", help=f"`all`, or some of {','.join(MODES)} (default: float32)")
+    add("--backend", choices=BACKENDS, default=XLA, help="any but XLA's adds its name to that of the results file")
     add("--samples", type=int, default=3, help="how many of an entry's first 60 samples to try (default: 3)")
+    add("--entries", type=int, metavar="N", help="only a seeded sample of this many entries of each mode")
     add("--results", type=Path, default=ROOT / "build/conformance.json", help="the file that outcomes are merged into")
     add("--failed", action="store_true", help="only the entries that failed, or are missing, in the results file")
     add("--jobs", type=int, default=1, help="how many processes to use")
@@ -48,7 +50,16 @@ def parse_arguments():
     arguments.mode = list(MODES) if arguments.mode == "all" else arguments.mode.split(",")
     if unknown := set(arguments.mode) - set(MODES):
         parser.error(f"no such mode: {', '.join(sorted(unknown))}")
-    arguments.tasks = [(m, name) for m in arguments.mode for name in MODES[m].names() if re.search(arguments.k, name)]
+    if arguments.backend != XLA:
+        if arguments.write_docs:
+            parser.error("docs/coverage.md is about XLA, so --write-docs takes no other back end")
+        arguments.results = arguments.results.with_stem(f"{arguments.results.stem}-{arguments.backend}")
+    arguments.tasks = [
+        (mode, name)
+        for mode in arguments.mode
+        for name in MODES[mode].names(arguments.entries)
+        if re.search(arguments.k, name)
+    ]
     if not arguments.tasks:
         parser.error(f"no entry matches {arguments.k}")
     return arguments
@@ -64,9 +75,13 @@ def compile_quickly():
 
 def sweep(tasks, arguments):
     """Run the tasks, print each failure and surprise, and return how many surprises there were."""
-    known = known_failures()
+    known = known_failures(arguments.backend)
     trial = functools.partial(
-        try_entry, samples=arguments.samples, verbose=arguments.verbose, together=not arguments.thorough
+        try_entry,
+        samples=arguments.samples,
+        verbose=arguments.verbose,
+        together=not arguments.thorough,
+        backend=arguments.backend,
     )
     prepare = (lambda: None) if arguments.thorough else compile_quickly
     results, unsaved, surprises = {}, {}, 0

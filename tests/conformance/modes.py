@@ -1,5 +1,6 @@
 """The ways in which an entry is tried: a dtype, and a form of the call."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -84,12 +85,14 @@ class Mode:
     form: Callable = lambda entry, case: case
     export: Callable = export_static
 
-    def names(self):
-        return [
+    def names(self, count=None):
+        """All of them, or a seeded sample."""
+        names = [
             name
             for name, entry in self.database.items()
             if self.dtype in entry.supported_dtypes("cpu") and self.applies(entry)
         ]
+        return names if count is None else random.Random(self.summary).sample(names, min(count, len(names)))
 
 
 def _has_in_place(entry):

@@ -21,6 +21,8 @@ class Status(StrEnum):
 
 FAILURES = (Status.WRONG, Status.ERROR, Status.REFUSED)
 RESIZED = "ran at a second size"  # the detail of a pass
+XLA = "cpu"
+BACKENDS = (XLA, "interpreter", "iree")
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,10 @@ def merge_results(path, results):
         path.write_text(json.dumps(modes, indent=1, sort_keys=True))
 
 
-def known_failures():
-    """The reason for each (mode, entry) that is known to be refused."""
+def known_failures(backend=XLA):
+    """The reason for each (mode, entry) that is known to be refused on this back end."""
     groups = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text()).get("failure", [])
+    groups = [group for group in groups if backend in group.get("backends", BACKENDS)]
     return {(mode, name): group["reason"] for group in groups for mode in group["modes"] for name in group["entries"]}
 
 

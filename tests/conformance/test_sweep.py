@@ -1,5 +1,6 @@
-"""The operator sweep as tests: float32 entry by entry, and each other mode whole, through its command."""
+"""The operator sweep as tests: float32 entry by entry, and each other mode and back end whole, through its command."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -37,12 +38,40 @@ def test_float32(name):
     )
 
 
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        (backend, name)
+        for backend, count in [("interpreter", 30), ("iree", 8)]
+        for name in MODES["float32"].names(count)
+    ],
+)
+def test_a_slice_on_other_back_ends(backend, name):
+    if backend == "iree":
+        pytest.importorskip("iree.compiler")
+    outcome = try_entry("float32", name, together=True, backend=backend)
+    assert not is_surprise(outcome, ("float32", name) in known_failures(backend)), outcome.detail
+
+
+def assert_sweep_passes(folder, *flags):
+    command = [sys.executable, "-m", "tests.conformance", *flags, "--results", folder / "results.json"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "float32"])
 def test_other_modes(mode, tmp_path):
-    command = [sys.executable, "-m", "tests.conformance", "--mode", mode, "--results", tmp_path / "results.json"]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert_sweep_passes(tmp_path, "--mode", mode)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["interpreter", "iree"])
+def test_other_back_ends(backend, tmp_path):
+    if backend == "iree":
+        pytest.importorskip("iree.compiler")
+    assert_sweep_passes(tmp_path, "--backend", backend)
+    assert [path.name for path in tmp_path.iterdir()] == [f"results-{backend}.json"]
 
 
 def test_known_failures_name_entries_and_are_in_the_manual():
@@ -74,5 +103,5 @@ def refuse(x):
 def test_the_sweep_notices_a_faulty_rule(lowering, status, together, monkeypatch):
     import_program = fxhlo.import_program
     rules = {torch.ops.aten.t: lowering}
-    monkeypatch.setattr(fxhlo, "import_program", lambda exported: import_program(exported, rules=rules))
+    monkeypatch.setattr(fxhlo, "import_program", functools.partial(import_program, rules=rules))
     assert try_entry("float32", "t", together=together).status == status

@@ -1,4 +1,4 @@
-"""One entry in one mode: export its samples, import them, run them on XLA and compare with eager."""
+"""One entry in one mode: export its samples, import them, run them on a back end and compare with eager."""
 
 import contextlib
 import io
@@ -11,10 +11,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fxhlo
+from fxhlo import backends
 
 from . import compare, database
 from .modes import MODES, export_dynamic
-from .outcomes import RESIZED, Outcome, Status, Verdict, describe
+from .outcomes import RESIZED, XLA, Outcome, Status, Verdict, describe
 from .resize import other_sizes
 from .unique_forms import UNIQUE_FORMS
 
@@ -31,7 +32,7 @@ class Run(NamedTuple):
     inputs: tuple  # as the call left them
 
 
-def try_entry(mode_name, name, samples=3, verbose=False, together=False):
+def try_entry(mode_name, name, samples=3, verbose=False, together=False, backend=XLA):
     """The worst outcome among this many samples, spread evenly from the first to the last.
 
     `together` saves time by trying them in one module first, and one by one only if that does not pass.
@@ -41,7 +42,7 @@ def try_entry(mode_name, name, samples=3, verbose=False, together=False):
     entry = mode.database[name]
     cases = database.cases(entry, mode.dtype)
     chosen = sorted({min(i * len(cases) // max(samples - 1, 1), len(cases) - 1) for i in range(samples)} - {-1})
-    if together and len(chosen) > 1 and _pass_together(mode, entry, [cases[index] for index in chosen]):
+    if together and len(chosen) > 1 and _pass_together(mode, entry, [cases[index] for index in chosen], backend):
         return Outcome(Status.PASS, seconds=round(time.process_time() - start, 2))
     outcomes = []
     for index in chosen + [i for i in range(len(cases)) if i not in chosen]:
@@ -49,7 +50,7 @@ def try_entry(mode_name, name, samples=3, verbose=False, together=False):
         if index not in chosen and any(outcome.failed or outcome.status == Status.PASS for outcome in outcomes):
             break
         try:
-            outcomes.append(_try_sample(mode, entry, cases[index]))
+            outcomes.append(_try_sample(mode, entry, cases[index], backend))
         except Verdict as verdict:
             outcome = verdict.outcome
             if outcome.failed:
@@ -64,13 +65,17 @@ def try_entry(mode_name, name, samples=3, verbose=False, together=False):
     return replace(worst, seconds=round(time.process_time() - start, 2))
 
 
-def _pass_together(mode, entry, cases):
+def _import(exported, backend):
+    return fxhlo.import_program(exported, device=backends.device_for(backend))
+
+
+def _pass_together(mode, entry, cases, backend):
     if mode.export is export_dynamic:  # each sample needs a second size of its own
         return False
     with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
         calls, expected = zip(*(_with_eager_run(mode, entry, case) for case in cases))
         joined = database.joined(calls)
-        results, inputs = _run(fxhlo.import_program(mode.export(joined)), joined)
+        results, inputs = _run(_import(mode.export(joined), backend), joined)
         for call, result, written, eager in zip(
             calls, results, joined.with_tensors(inputs).args, expected, strict=True
         ):
@@ -91,13 +96,13 @@ def _with_eager_run(mode, entry, case):
         return case, _run_eager(entry, case)
 
 
-def _try_sample(mode, entry, case):
+def _try_sample(mode, entry, case, backend):
     case, eager = _with_eager_run(mode, entry, case)
     with _on_error(Status.NOT_CAPTURED), contextlib.redirect_stderr(io.StringIO()):  # it prints partial graphs
         exported = mode.export(case)
     try:
         with _on_error(Status.ERROR):
-            program = fxhlo.import_program(exported)
+            program = _import(exported, backend)
             _check(entry, case, _run(program, case), eager)
     except Verdict:
         # Export itself gets a few calls wrong, and then there is no right graph to import.
