@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxhlo import capture, graphs
@@ -14,6 +14,7 @@ from fxhlo.exporting import capture_model
 from fxhlo.lower import lower
 from fxhlo.options import Options
 from fxhlo.program import Program
+from fxhlo.shape_specs import dynamic_axes
 from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
 from fxhlo_maps import schemas
@@ -54,7 +55,7 @@ def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **optio
     if fits and all(map(_is_typed_aten, graph_module.graph.nodes)):
         return import_captured(capture.from_graph(graph_module, example_args), settings)
     # Export supplies what is missing: the ATen ops behind torch functions, and the type of every node.
-    shapes = tree.unflatten(map(_dynamic_axes, traced)) if fits else None
+    shapes = tree.unflatten(map(dynamic_axes, traced)) if fits else None
     shapes = shapes if any(pytree.tree_leaves(shapes)) else None
     example_args = pytree.tree_map(internals.example_value, example_args)
     return import_captured(capture_model(graph_module, example_args, None, shapes), settings)
@@ -80,9 +81,3 @@ def _fits(traced: Any, example: Any) -> bool:
         return False
     pairs = zip(graphs.type_of(traced).shape, example.shape)
     return all(size == internals.example_value(actual) for size, actual in pairs if isinstance(size, int))
-
-
-def _dynamic_axes(traced: Any) -> Any:
-    if isinstance(traced, torch.Tensor):
-        return {axis: Dim.AUTO for axis, size in enumerate(traced.shape) if isinstance(size, torch.SymInt)}
-    return Dim.AUTO if isinstance(traced, torch.SymInt) else None

@@ -9,10 +9,14 @@ import torch
 from fxhlo import passes
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, SizeFacts
-from fxhlo.guards import InputRules
+from fxhlo.decisions import unsigned
+from fxhlo.graphs import map_leaves
+from fxhlo.guards import InputRules, gaps_in
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import Builder, Guard
+
+_TRACED = "assumed when the model was traced"
 
 
 def ranges(facts: SizeFacts, names: Mapping[sympy.Symbol, str]) -> dict[str, internals.Range]:
@@ -29,11 +33,13 @@ def ranges(facts: SizeFacts, names: Mapping[sympy.Symbol, str]) -> dict[str, int
 
 def guards(facts: SizeFacts, builder: Builder, named: Callable[[Any], Any]) -> tuple[Guard, ...]:
     """`named` writes a condition over the signature's names for sizes."""
-    traced = [Guard(condition, "assumed when the model was traced") for condition in facts.guards]
+    decided = [Guard(condition, f"{_TRACED}, at {line}" if line else _TRACED) for condition, line in facts.decisions]
+    traced = [Guard(condition, _TRACED) for condition in facts.guards]
+    names = {unsigned(symbol): named(symbol) for symbol in builder.size_names}
     reasons: dict[sizes.Condition, str] = {}
-    for condition, reason in (*traced, *builder.guards.values()):
-        if sizes.symbols_in(hlo.resolved(condition)) <= builder.size_names.keys():
-            reasons.setdefault(named(condition), reason)
+    for condition, reason in (*decided, *traced, *builder.guards.values()):
+        if sizes.symbols_in(condition := unsigned(hlo.resolved(condition))) <= names.keys():
+            reasons.setdefault(sizes.substituted(condition, names), reason)
     return tuple(Guard(condition, reason) for condition, reason in reasons.items() if condition is not True)
 
 
@@ -42,19 +48,20 @@ def input_rules(captured: Captured, prepared: passes.Prepared) -> InputRules:
     tensors = {index: source for index, source in inputs.items() if isinstance(source.example, torch.Tensor)}
     others = [source for index, source in inputs.items() if index not in tensors]
     fixed = {source.name: source.example for source in others if not isinstance(source.example, torch.SymInt)}
-    if not prepared.reads_storage:
-        return InputRules(fixed)
-    orders = {source.name: _axis_order(source.example) for source in tensors.values()}
+    strided = {*prepared.strided, *(() if captured.shows_contiguous else prepared.written)}
+    orders, gaps = {}, {}
+    for source in (source for index, source in tensors.items() if prepared.reads_storage or index in strided):
+        shape, strides = map_leaves(internals.example_value, (list(source.example.shape), source.example.stride()))
+        orders[source.name] = order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+        # `as_strided` could reach what lies in a gap, which the module is not given.
+        if any(found := gaps_in(shape, strides, order)) and not prepared.reads_storage:
+            gaps[source.name] = found
     offsets = {
         source.name: internals.example_value(source.example.storage_offset())
         for index, source in tensors.items()
         if index in prepared.addressed
     }
-    return InputRules(fixed, orders, offsets)
-
-
-def _axis_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(tensor.dim()), key=lambda axis: -internals.example_value(tensor.stride(axis))))
+    return InputRules(fixed, orders, offsets, gaps)
 
 
 def _tightest(choose: Any, *bounds: int | None) -> int | None:

@@ -14,7 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-from fxhlo.torch_internals import ONE_TRACE_AT_A_TIME, ShapeSandbox
+from fxhlo.torch_internals import ShapeSandbox
 from fxhlo_maps.schemas import Op
 
 __all__ = ["unset_fake_temporarily"]
@@ -33,7 +33,6 @@ def tracing(sandbox: ShapeSandbox) -> Iterator[None]:
     # The counters start high only to keep clear of a program's own symbols, which these are about to be.
     sandbox.env.unbacked_symint_counter = sandbox.env.unbacked_symfloat_counter = 0
     with (
-        ONE_TRACE_AT_A_TIME,
         torch.inference_mode(False),
         sandbox.active(whole_composites=False),
         torch.enable_grad(),

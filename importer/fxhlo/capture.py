@@ -17,6 +17,7 @@ from fxhlo.structure import Structure
 from fxhlo.torch_internals import pytree
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo.builder import Guard
 
 _ROLES = {InputKind.PARAMETER: "parameter", InputKind.BUFFER: "buffer", InputKind.CONSTANT_TENSOR: "constant"}
 _MUTATIONS = {"BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION"}
@@ -40,6 +41,7 @@ class SizeFacts:
     names: dict[sympy.Symbol, str] = field(default_factory=dict)
     declared: set[sympy.Symbol] = field(default_factory=set)  # those whose range the user gave, in a `Dim`
     guards: list[Any] = field(default_factory=list)
+    decisions: list[Guard] = field(default_factory=list)  # see decisions.py; each reason is a source line
 
 
 @dataclass
@@ -52,6 +54,8 @@ class Captured:
     facts: SizeFacts
     updated: list[int] = field(default_factory=list)
     model: Any = None  # where it is at hand; its modules' settings become the attributes of their composites
+    # Whether the graph has a node for a `contiguous()` that had nothing to do. Torch's own tracers leave none.
+    shows_contiguous: bool = False
 
 
 def from_exported(program: ExportedProgram) -> Captured:

@@ -39,10 +39,11 @@ class Lowerings:
         self.composite_classes = [entry for entry in named if isinstance(entry, type)]
         self.composite_ops = {op for entry in named if not isinstance(entry, type) for op in schemas.overloads(entry)}
         replaced = {*self.user_rules, *self.user_decompositions, *self.composite_ops}
-        self._detours = {shortcut for op in replaced for shortcut in SHORTCUTS.get(op, ())}
+        self.detours = {shortcut for op in replaced for shortcut in SHORTCUTS.get(op, ())}
         # See passes/adapt.py.
         self.open_calls: set[str] = set()
         self.inlined_weights: set[str] = set()
+        self.model: Any = None
         self.tracer = Tracer(facts.examples, facts.ranges, self.stays_whole)
 
     def _lay_over(self, given: Options | Target) -> None:
@@ -54,7 +55,7 @@ class Lowerings:
 
     def candidates(self, op: Op) -> Iterator[Rule | Decomposition]:
         """The ways to lower an op, best first. Each may decline a call by returning NotImplemented."""
-        for table in (self.user_rules, self.user_decompositions, {} if op in self._detours else RULES):
+        for table in (self.user_rules, self.user_decompositions, {} if op in self.detours else RULES):
             if op in table:
                 yield table[op]
         if schemas.op_name(op) in RULES:

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.traceback import preserve_node_meta
 
-from fxhlo import assignments, capture, graphs, places
+from fxhlo import capture, fidelity, graphs, places, python_state
 from fxhlo import torch_internals as internals
-from fxhlo.shape_specs import AxisNames, ShapeSpecs, naming_keywords
+from fxhlo.decisions import Decisions
+from fxhlo.shape_specs import ShapeSpecs, naming_keywords
 from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
 from fxhlo_maps.errors import UnsupportedError
@@ -20,52 +22,106 @@ from fxhlo_maps.hlo import sizes
 
 aten = torch.ops.aten
 
+_OWNER = "owner"  # the name, in the module that is exported, of the module whose method it calls
+
 
 def capture_model(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> capture.Captured:
-    exported, names = _export(model, args, kwargs, dynamic_shapes)
-    captured = capture.from_exported(exported)
-    inputs = [graphs.type_of(source.example) for source in captured.sources if source.role == "input"]
-    for (index, axis), name in names.items():
-        size = inputs[index] if axis is None else inputs[index].shape[axis]
-        if (linear := sizes.as_linear(size)) and size == linear.symbol:
-            captured.facts.names.setdefault(size, name)
-    captured.model = model
-    return captured
+    return _export_with_state(model, args, kwargs, dynamic_shapes)[0]
 
 
 def export_model(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> ExportedProgram:
-    return _export(model, args, kwargs, dynamic_shapes)[0]
+    return _export_with_state(model, args, kwargs, dynamic_shapes)[1]
 
 
-def _export(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, AxisNames]:
+def capture_call(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> capture.Captured:
+    """The inputs of a call, with the names and symbols that `capture_model` would give them. Nothing is called."""
+    idle = _as_module(functools.wraps(function)(lambda *args, **kwargs: None), None)
+    args, kwargs = _distinct((tuple(args), dict(kwargs)))
+    return _export(idle, args, kwargs, dynamic_shapes, places.run)[0]
+
+
+def _export_with_state(model: Any, args: Any, kwargs: Any, shapes: Any) -> tuple[capture.Captured, ExportedProgram]:
     if isinstance(model, ExportedProgram):
         raise TypeError("this is an ExportedProgram already; see fxhlo.import_program")
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"expected a torch.nn.Module or a function, not {given}")
-    module = model if isinstance(model, torch.nn.Module) else _as_module(model)
+    owner = python_state.owner_of(model)
     # Export takes one tensor given twice for one input, and the program would then ignore the other.
     args, kwargs = _distinct(as_call(args, kwargs))
-    specs = None
+    fidelity.refuse_subclasses(owner, (args, kwargs))
+    programs = []
+
+    def trace(around: Callable[..., Any]) -> capture.Captured:
+        captured, exported = _export(
+            model if model is owner else _as_module(model, owner), args, kwargs, shapes, around
+        )
+        programs.append(exported)
+        return captured
+
+    def record(module: torch.nn.Module, args: Any, shapes: Any) -> capture.Captured:
+        return _export(module, args, {}, shapes, places.run)[0]
+
+    captured = python_state.capture(model, (args, kwargs), python_state.Route(trace, record, model))
+    if owner is not None and owner is not model:
+        _name_from_owner(captured)
+    captured.model = model if owner is None else owner
+    return captured, programs[-1]
+
+
+def _export(
+    module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, around: Callable[..., Any]
+) -> tuple[capture.Captured, ExportedProgram]:
+    def traced_call(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # The tracer and its fake mode exist only once the export has begun.
+        places.record_lines()
+        internals.stop_recording_assignments()
+        with internals.sparing_real_tensors(), fidelity.as_in_eager(), decisions.watching():
+            return around(call, args, kwargs)
+
+    specs, decisions = None, Decisions()
     try:
-        with places.recording_lines(module), internals.sparing_real_tensors(module), contextlib.ExitStack() as stack:
-            if dynamic_shapes:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(internals.around_call(module, traced_call))
+            stack.enter_context(preserve_node_meta())  # which carries the lines of a body over from Dynamo
+            if shapes:
                 stack.enter_context(internals.shapes_from(_RECURRENT))
-            if dynamic_shapes and isinstance(dynamic_shapes, dict | list | tuple):
-                specs = ShapeSpecs(module, args, kwargs, dynamic_shapes)
+            if shapes and isinstance(shapes, dict | list | tuple):
+                specs = ShapeSpecs(module, args, kwargs, shapes)
                 stack.enter_context(naming_keywords(module, kwargs))
-            shapes = specs.for_torch() if specs else dynamic_shapes
-            exported = assignments.export_with_state(
-                module, lambda: torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
-            )
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=specs.for_torch() if specs else shapes)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot capture the model: {type(error).__name__}: {error}") from error
     places.name_modules_in_bodies(exported.graph_module, module)
-    return exported, specs.axis_names() if specs else {}
+    captured = capture.from_exported(exported)
+    captured.facts.decisions, captured.shows_contiguous = decisions.taken(), True
+    inputs = [graphs.type_of(source.example) for source in captured.sources if source.role == "input"]
+    for (index, axis), name in specs.axis_names().items() if specs else ():
+        size = inputs[index] if axis is None else inputs[index].shape[axis]
+        if (linear := sizes.as_linear(size)) and size == linear.symbol:
+            captured.facts.names.setdefault(size, name)
+    return captured, exported
+
+
+def _name_from_owner(captured: capture.Captured) -> None:
+    """Weights and modules get the names that they have in the module whose method was exported."""
+
+    def inner(name: str) -> str:
+        return "" if name == _OWNER else name.removeprefix(f"{_OWNER}.")
+
+    captured.sources = [
+        each if each.role == "input" else each._replace(name=inner(each.name)) for each in captured.sources
+    ]
+    for body in captured.graph.owning_module.modules():
+        for node in body.graph.nodes if isinstance(body, torch.fx.GraphModule) else ():
+            if calls := node.meta.get("nn_module_stack"):
+                node.meta["nn_module_stack"] = {key: (inner(path), kind) for key, (path, kind) in calls.items()}
 
 
 def _recurrent_results(original: Callable[..., Any], x: torch.Tensor, *rest: Any) -> Any:
@@ -82,12 +138,13 @@ _RECURRENT = dict.fromkeys(
 )
 
 
-def _as_module(function: Callable[..., Any]) -> torch.nn.Module:
+def _as_module(function: Callable[..., Any], owner: torch.nn.Module | None) -> torch.nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     module = torch.nn.Module()
     module.forward = forward
+    module.add_module(_OWNER, owner)
     if isinstance(function, types.FunctionType):
         # Source lines are kept from the first frame that is named `forward` on.
         code, closure = function.__code__.replace(co_name="forward"), function.__closure__

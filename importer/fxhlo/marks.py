@@ -31,12 +31,14 @@ class StableHLOCompositeBuilder:
     """What is computed from `mark_inputs` to `mark_outputs` becomes one composite with this name and these attributes.
 
     Both give back copies of their tensors, a lone one by itself. Eager results and gradients do not change.
+    `attr` may be set or edited until `mark_outputs`.
     """
 
     def __init__(self, name: str, attr: Mapping[str, Any] | None = None) -> None:
         if "." not in name.strip("."):
             raise ValueError(f"a composite's name needs a namespace, as in mylib.op, but this is {name!r}")
-        self._name, self._attributes = name, _as_json(dict(attr or {}))
+        self.name, self.attr = name, {} if attr is None else attr
+        _as_json(dict(self.attr))  # what JSON cannot hold fails here, at the line that gave it
 
     def mark_inputs(self, *tensors: torch.Tensor) -> Any:
         return self._mark(MARK_INPUTS, tensors)
@@ -46,6 +48,6 @@ class StableHLOCompositeBuilder:
 
     def _mark(self, op: Any, tensors: tuple[torch.Tensor, ...]) -> Any:
         if not tensors or not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
-            raise TypeError(f"{self._name}: expected one or more tensors to mark")
-        marked = op(list(tensors), self._name, self._attributes)
+            raise TypeError(f"{self.name}: expected one or more tensors to mark")
+        marked = op(list(tensors), self.name, _as_json(dict(self.attr or {})))
         return marked[0] if len(marked) == 1 else tuple(marked)

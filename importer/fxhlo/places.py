@@ -6,25 +6,60 @@ Left alone, it gives an op in a helper function, a branch or a loop body the lin
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
-from traceback import StackSummary
+import sys
+from collections.abc import Callable, Mapping
+from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
+from types import FrameType
+from typing import Any
 
+import opt_einsum
 import torch
 from torch.fx import GraphModule
-from torch.fx.traceback import preserve_node_meta
 
+import fxhlo_maps
 from fxhlo import graphs
 from fxhlo import torch_internals as internals
 
-_PLUMBING = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PLUMBING = (_TORCH, *(os.path.dirname(file) + os.sep for file in (__file__, fxhlo_maps.__file__, opt_einsum.__file__)))
+# The parts of torch that run in eager just as they do in a trace.
+_LAYERS = tuple(_TORCH + part for part in (f"nn{os.sep}", f"distributions{os.sep}", "functional.py", "_tensor.py"))
 
 
-@contextlib.contextmanager
-def recording_lines(module: torch.nn.Module) -> Iterator[None]:
-    # The tracer exists only once the export has begun.
-    hook = module.register_forward_pre_hook(lambda *_: internals.filter_traced_frames(_users_frames))
-    with hook, preserve_node_meta():  # which carries the lines of a body over from Dynamo
-        yield
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_PLUMBING) and path != contextlib.__file__
+
+
+def is_models(frame: FrameType) -> bool:
+    """Whether this is the user's code, or that of one of torch's layers."""
+    return is_users_file(frame.f_code.co_filename) or frame.f_code.co_filename.startswith(_LAYERS)
+
+
+def traced_frames(frame: FrameType | None = None) -> list[FrameType]:
+    """Those inside `run`, innermost first."""
+    frames = [each for each, _ in walk_stack(frame or sys._getframe())]
+    return frames[: next((index for index, each in enumerate(frames) if each.f_code is run.__code__), 0)]
+
+
+def users_line(frame: FrameType | None = None) -> str:
+    """Where the traced code is, as `file:line`: its innermost frame outside torch, or else in one of torch's layers."""
+    frames = list(filter(is_models, traced_frames(frame)))
+    users = [each for each in frames if is_users_file(each.f_code.co_filename)]
+    return next((f"{each.f_code.co_filename}:{each.f_lineno}" for each in (*users, *frames)), "")
+
+
+def last_users_frame(error: BaseException) -> FrameSummary | None:
+    return next((frame for frame in reversed(extract_tb(error.__traceback__)) if is_users_file(frame.filename)), None)
+
+
+def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the code that is traced. Its frame marks where that code's own frames begin."""
+    return function(*args, **kwargs)
+
+
+def record_lines() -> None:
+    """For the export under way."""
+    internals.filter_traced_frames(_users_frames)
 
 
 def _users_frames(stack: StackSummary) -> StackSummary:

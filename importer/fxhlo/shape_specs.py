@@ -58,6 +58,13 @@ class ShapeSpecs:
             yield from zip(indices, leaf_names(parameter, tree), _leaf_specs(tree, self._specs.get(parameter)))
 
 
+def dynamic_axes(traced: Any) -> Any:
+    """The spec that keeps the symbols of an input that was traced."""
+    if isinstance(traced, torch.Tensor):
+        return {axis: Dim.AUTO for axis, size in enumerate(traced.shape) if isinstance(size, torch.SymInt)}
+    return Dim.AUTO if isinstance(traced, torch.SymInt) else None
+
+
 def _by_parameter(bound: Mapping[str, Any], starred: str, dynamic_shapes: Any) -> Any:
     """By name, with an entry for each keyword that `**kwargs` takes. Torch reads a list in two different orders."""
     if not isinstance(dynamic_shapes, dict):

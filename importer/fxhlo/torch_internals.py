@@ -1,8 +1,10 @@
 """The private parts of torch that the importer needs. `autograd_internals` has those that training needs."""
 
 import contextlib
+import functools
 import math
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,20 +16,34 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from fxhlo.patching import assigned, intercepted
+from fxhlo_maps import schemas
 from fxhlo_maps.hlo import sizes
 
 __all__ = ["FakeTensor", "TorchDispatchMode", "UnsupportedOperatorException", "pytree"]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 GUARD_FUNCTIONS = {**SYMPY_INTERP, "math": math, "inf": math.inf}
+TRACED = (FakeTensor, *SYMBOLIC)
+# The attributes in which a module keeps its weights and its submodules.
+BUFFERS = "_buffers"
+MODULE_TABLES = ("_parameters", BUFFERS, "_modules")
 Range = tuple[int | None, int | None]
-# Torch keeps its tracing flags and its kernels for the whole process.
-ONE_TRACE_AT_A_TIME = threading.RLock()
 from_capsule = torch._C._from_dlpack  # what `torch.from_dlpack` ends in, at half its cost
+
+
+def one_trace_at_a_time() -> contextlib.AbstractContextManager[Any]:
+    """Torch keeps its tracing flags, its patches and its kernels for the whole process.
+
+    This is Dynamo's own lock, because each of us calls the other, and two locks could be taken in either order.
+    """
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
 
 
 def expression(number: Any) -> Any:
@@ -103,7 +119,7 @@ def shapes_from(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
             op.py_kernels[key] = kernel
             op._dispatch_cache.clear()
 
-    with ONE_TRACE_AT_A_TIME:
+    with one_trace_at_a_time():
         originals = {op: op.py_kernels[key] for op in kernels if key in op.py_kernels}
         try:
             install({op: replaced(op, original) for op, original in originals.items()})
@@ -112,32 +128,29 @@ def shapes_from(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
             install(originals)
 
 
-@contextlib.contextmanager
-def sparing_real_tensors(module: torch.nn.Module) -> Iterator[None]:
+def before_writes(swap: Callable[[torch.Tensor], torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """In the trace under way, an op that writes to a tensor writes to `swap(tensor)`."""
+
+    def dispatch(original: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and schemas.writes(op):
+            written = {each.name for each in schemas.parameters(op) if each.written}
+            names = [each.name for each in schemas.parameters(op)]
+            given = [*zip(names, args), *(kwargs or {}).items()]
+            new = [pytree.tree_map_only(torch.Tensor, swap, x) if name in written else x for name, x in given]
+            args, kwargs = tuple(new[: len(args)]), dict(zip(kwargs or {}, new[len(args) :]))
+        return original(op, types, args, kwargs or {})
+
+    return intercepted(_fake_mode(), "dispatch", dispatch)
+
+
+def sparing_real_tensors() -> contextlib.AbstractContextManager[None]:
     """A fake mode really runs `tensor.add_(1)` if the tensor is a plain attribute or a global. Give it a fake."""
-    modes: list[Any] = []
+    mode = _fake_mode()
+    return before_writes(lambda x: x if isinstance(x, FakeTensor) else mode.from_tensor(x, static_shapes=True))
 
-    def guard(*_: Any) -> None:
-        mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-        if mode is None or mode in modes:
-            return
-        original = mode.dispatch
 
-        def dispatch(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            is_real = args and type(args[0]) in (torch.Tensor, torch.nn.Parameter)
-            if is_real and isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable:
-                args = mode.from_tensor(args[0], static_shapes=True), *args[1:]
-            return original(op, types, args, kwargs or {})
-
-        mode.dispatch = dispatch
-        modes.append(mode)
-
-    try:
-        with module.register_forward_pre_hook(guard):  # the mode exists only once the export has begun
-            yield
-    finally:
-        for mode in modes:
-            del mode.dispatch
+def _fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
 def stop_recording_assignments() -> None:
@@ -148,10 +161,68 @@ def stop_recording_assignments() -> None:
             del hooks[key]
 
 
+class FastPath(Exception):
+    """A transformer layer is about to call its fused kernel, or to nest its input."""
+
+
+class _Untraced:
+    """`torch` as a transformer layer sees it in eager, up to its fast path."""
+
+    overrides = types.SimpleNamespace(has_torch_function=lambda tensors: False)
+    compiler = types.SimpleNamespace(is_compiling=lambda: False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def _nested_tensor_from_mask_left_aligned(self, *args: Any) -> bool:
+        return True
+
+    def _nested_tensor_from_mask(self, *args: Any, **kwargs: Any) -> None:
+        raise FastPath
+
+    _transformer_encoder_layer_fwd = _native_multi_head_attention = _nested_tensor_from_mask
+
+
+def stopping_at_fast_path(forward: types.FunctionType) -> Callable[..., Any]:
+    """A transformer layer's `forward`, which raises `FastPath` where eager would take it."""
+    scope = forward.__globals__ | {"torch": _Untraced(), "_is_make_fx_tracing": lambda: False}
+    return types.FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+
+
+def around_call(module: torch.nn.Module, function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """The outermost call of the module becomes `function(call, args, kwargs)`. A hook would show in the model."""
+    is_running = False
+
+    def call(original: Callable[..., Any], called: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        if is_running or called is not module:
+            return original(called, *args, **kwargs)
+        is_running = True
+        return function(functools.partial(original, module), args, kwargs)
+
+    if type(module).__call__ is not torch.nn.Module.__call__:
+        return intercepted(type(module), "__call__", call)
+    return assigned(module, "_compiled_call_impl", functools.partial(call, torch.nn.Module._call_impl, module))
+
+
 def untraced(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True
     return function
+
+
+def is_traced_as_itself(tensor: torch.Tensor) -> bool:
+    """Whether a trace keeps what this subclass does: it is a fake already, or it wraps other tensors."""
+    return isinstance(tensor, FakeTensor) or is_traceable_wrapper_subclass(tensor)
+
+
+def forget_history(tensor: torch.Tensor) -> None:
+    """Make it a leaf that needs no gradient again. `detach_` refuses a view."""
+    if tensor._base is None:
+        tensor.detach_()
+    else:
+        tensor._base.detach_()
+        torch._C._swap_tensor_impl(tensor, tensor.detach())
 
 
 def identity(tensor: torch.Tensor) -> int:
@@ -196,7 +267,7 @@ class ShapeSandbox:
     def active(self, whole_composites: bool = True) -> Iterator[None]:
         """Below autograd, composite ops such as `matmul` reach a dispatch mode whole."""
         below_autograd = torch._C._AutoDispatchBelowAutograd() if whole_composites else contextlib.nullcontext()
-        with torch.no_grad(), self.mode, enable_python_dispatcher(), below_autograd:
+        with one_trace_at_a_time(), torch.no_grad(), self.mode, enable_python_dispatcher(), below_autograd:
             try:
                 yield
             finally:

@@ -4,6 +4,7 @@ A dispatch mode is all that this needs: sizes stay expressions inside the record
 `make_fx`.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +15,14 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
+from fxhlo import places
 from fxhlo import torch_internals as internals
+from fxhlo.decisions import Decisions
 from fxhlo.graphs import leaves, map_leaves, type_of
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType, sizes
+from fxhlo_maps.hlo.builder import Guard
 from fxhlo_maps.schemas import Op
 
 _CPU = torch.device("cpu")
@@ -45,6 +49,8 @@ class Tracer:
         stays_whole: Callable[[Op], bool],
     ) -> None:
         self.examples, self.ranges, self.stays_whole = examples, ranges, stays_whole
+        self.decisions = Decisions(of_decompositions=True)
+        self.assumed: list[Guard] = []  # what else a graph holds only for
         self._guards_seen = 0
         self._layout_guards: set[int] = set()
         self._results: dict[Any, Any] = {}
@@ -76,8 +82,8 @@ class Tracer:
         # Autocast acts on the ops inside a composite, so they must pass through the dispatcher one by one.
         with internals.without_autocast() if autocast is None else autocast, self.sandbox.active(autocast is None):
             fake_args, fake_kwargs = map_leaves(argument, (tuple(args), dict(kwargs)))
-            with recorder:
-                result = function(*fake_args, **fake_kwargs)
+            with recorder, self.decisions.watching() if self.examples else contextlib.nullcontext():
+                result = places.run(function, fake_args, fake_kwargs)
         if result is NotImplemented:
             return None
         recorder.graph.output(map_leaves(recorder.reference, result))
@@ -93,9 +99,10 @@ class Tracer:
 
     def run_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         before = self.sandbox.guard_count()
-        result = op.decompose(*args, **kwargs) if schemas.is_composite(op) else NotImplemented
-        if result is NotImplemented:
-            result = op(*args, **kwargs)
+        with self.decisions.ignoring():
+            result = op.decompose(*args, **kwargs) if schemas.is_composite(op) else NotImplemented
+            if result is NotImplemented:
+                result = op(*args, **kwargs)
         self._layout_guards.update(range(before, self.sandbox.guard_count()))
         return result
 
@@ -115,10 +122,13 @@ class Tracer:
             if not (index in self._layout_guards and isinstance(guard, sympy.Ne))
         ]
 
-    def aliased_inputs(self, node: Node) -> list[Node | None]:
-        """For each result of a composite op, the input whose memory it shares. That can depend on strides."""
+    def aliased_inputs(self, node: Node, at: Mapping[sympy.Symbol, int] = {}) -> list[Node | None]:
+        """For each result of a composite op, the input whose memory it shares. That can depend on strides.
+
+        Sizes are as in the example, unless they are in `at`.
+        """
         inputs = [leaf for leaf in leaves((node.args, node.kwargs)) if _is_tensor(leaf)]
-        call = map_leaves(self._example, (node.args, node.kwargs))
+        call = map_leaves(functools.partial(self._example, {**self.examples, **at}), (node.args, node.kwargs))
         key = (node.target, call_key(call))
         if key not in self._aliases:
             with internals.without_autocast(), self.sandbox.active():
@@ -132,14 +142,14 @@ class Tracer:
             ]
         return [None if index is None else inputs[index] for index in self._aliases[key]]
 
-    def _example(self, leaf: Any) -> Any:
+    def _example(self, values: Mapping[sympy.Symbol, int], leaf: Any) -> Any:
         if _is_tensor(leaf):
             tensor = leaf.meta["val"]
-            shape, strides = map_leaves(self._example, (tuple(tensor.shape), tensor.stride()))
+            shape, strides = (tuple(self._example(values, n) for n in each) for each in (tensor.shape, tensor.stride()))
             return _Strided(shape, strides, tensor.dtype, tensor.device)
         size = internals.expression(leaf.meta["val"] if isinstance(leaf, Node) else leaf)
         # Any size above 1 will do for one that comes from data.
-        return sizes.substituted(size, {symbol: self.examples.get(symbol, 2) for symbol in sizes.symbols_in(size)})
+        return sizes.substituted(size, {symbol: values.get(symbol, 2) for symbol in sizes.symbols_in(size)})
 
 
 def _is_tensor(leaf: Any) -> bool:

@@ -9,12 +9,14 @@ from torch.fx import Graph
 
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, Source
-from fxhlo.graphs import Rewriter, placeholders
+from fxhlo.graphs import Rewriter, map_leaves, placeholders
 from fxhlo_maps.errors import UnsupportedError
 
 
-def _extent(tensor: torch.Tensor) -> Any:
-    return internals.storage_identity(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+def extent(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that read the same memory in the same way, and so always hold the same values."""
+    layout = map_leaves(internals.expression, (tensor.storage_offset(), tuple(tensor.shape), tensor.stride()))
+    return internals.storage_identity(tensor), layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def merge_tied_weights(captured: Captured) -> tuple[Captured, dict[str, str]]:
@@ -22,7 +24,7 @@ def merge_tied_weights(captured: Captured) -> tuple[Captured, dict[str, str]]:
     first: dict[Any, int] = {}
     owners = [
         first.setdefault(
-            index if source.role == "input" or source.example.layout != torch.strided else _extent(source.example),
+            index if source.role == "input" or source.example.layout != torch.strided else extent(source.example),
             index,
         )
         for index, source in enumerate(captured.sources)

@@ -142,7 +142,12 @@ class Walker:
         return graph
 
     def require_guards(self, reason: str) -> None:
-        for guard in self.lowerings.tracer.new_guards():
+        tracer = self.lowerings.tracer
+        for condition, line in tracer.decisions.taken():
+            hlo.require(condition, f"{reason} ({line})" if line else reason)
+        while tracer.assumed:
+            hlo.require(*tracer.assumed.pop(0))
+        for guard in tracer.new_guards():
             hlo.require(guard, reason)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import fxhlo
 from support import assert_matches_eager
+from training_support import Loss, assert_gradients_match
 
 aten = torch.ops.aten
 
@@ -315,3 +316,60 @@ def test_a_node_that_a_pass_adds_is_no_second_call_of_a_module():
 
     program = fxhlo.export(TwoOutputs(), (torch.ones(8),), composites=[nn.Linear], target="tiled")
     assert [each for each in composites(program) if each[0] == "torch.Linear"] == [("torch.Linear", 3)]
+
+
+def test_a_module_inside_a_branch_keeps_its_attributes():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = Norm(8)
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: self.norm(x), torch.neg, (x,))
+
+    program = assert_matches_eager(Branches(), (torch.rand(2, 8),), options={"composites": [Norm]})
+    assert "eps = 2.500000e-01" in program.text()
+
+
+def test_attributes_that_are_set_after_the_inputs_are_marked():
+    def model(x):
+        builder = fxhlo.StableHLOCompositeBuilder("mylib.gate")
+        x = builder.mark_inputs(x)
+        builder.attr = {"width": 3}
+        builder.attr["kind"] = "soft"
+        return builder.mark_outputs(x.sigmoid())
+
+    text = assert_matches_eager(model, (torch.randn(3),)).text()
+    assert "width = 3" in text and 'kind = "soft"' in text
+
+
+PARTS = [
+    (aten.bmm, lambda x: torch.einsum("bij,bkj->bik", x, x)),
+    (aten.bmm, lambda x: F.bilinear(x[:, 0], x[:, 1], x[0, :, None].expand(4, 4, 4))),
+    (aten.bmm, lambda x: F.scaled_dot_product_attention(x, x, x)),
+    (aten.mm, lambda x: torch.tensordot(x, x[0], 1)),
+    (aten.mv, lambda x: x[0] @ x[0, 0]),
+    (aten.dot, lambda x: x[0, 0] @ x[0, 0]),
+    (aten.matmul, lambda x: F.linear(x, x[0])),
+    (aten.avg_pool2d, lambda x: F.avg_pool1d(x, 2)),
+    (aten._adaptive_avg_pool2d, lambda x: F.adaptive_avg_pool1d(x, 3)),
+    (aten._adaptive_avg_pool3d, lambda x: F.adaptive_avg_pool3d(x.expand(2, -1, -1, -1), 3)),
+    (aten.adaptive_max_pool2d, lambda x: F.adaptive_max_pool1d(x, 3)),
+    (aten.max_pool2d_with_indices, lambda x: F.max_pool1d(x, 2, return_indices=True)),
+    (aten.max_pool3d_with_indices, lambda x: F.max_pool3d(x[None], 2)),
+    (aten.linalg_cholesky_ex, lambda x: torch.linalg.cholesky(x.abs().diag_embed())),
+]
+
+
+@pytest.mark.parametrize(("op", "function"), PARTS, ids=[str(op) for op, _ in PARTS])
+def test_an_op_is_found_inside_those_that_eager_runs_it_for(op, function):
+    program = assert_matches_eager(function, (torch.randn(2, 4, 4),), options={"composites": [op]})
+    assert f"{op}.default" in dict(composites(program))
+
+
+def test_a_product_inside_einsum_at_dynamic_sizes_and_in_training():
+    model = Loss(lambda x, w: torch.einsum("bij,kj->bik", x, w).square().sum(), w=torch.randn(2, 4))
+    calls, shapes = [(torch.randn(n, 3, 4),) for n in (2, 5, 1)], ({0: "n"},)
+    program = assert_matches_eager(model, *calls, dynamic_shapes=shapes, options={"composites": [aten.bmm]})
+    training = assert_gradients_match(model, *calls, dynamic_shapes=shapes, composites=[aten.bmm])
+    assert (len(composites(program)), len(composites(training))) == (1, 2)

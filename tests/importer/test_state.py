@@ -143,7 +143,6 @@ class Assigns(nn.Module):
         return earlier, self.total[:2] * self.table
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 @pytest.mark.parametrize("hold", [setattr, nn.Module.register_buffer])
 @pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["outermost", "inner"])
 def test_an_assignment_carries_over(hold, wrap):
@@ -167,7 +166,6 @@ class Delays(nn.Linear):
         return loss
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_state_passes_from_one_attribute_to_another():
     model, calls = Delays(old=torch.ones(2), new=torch.zeros(2)), [(x,) for x in torch.randn(4, 2)]
     plain, training = fxhlo.export(model, calls[0]), fxhlo.export_gradients(model, calls[0])
@@ -175,7 +173,6 @@ def test_state_passes_from_one_attribute_to_another():
         assert_same((plain(*call), training(*call)[0]), (model(*call).detach(),) * 2)
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 @pytest.mark.parametrize("export", [fxhlo.export, fxhlo.export_gradients])
 def test_an_assignment_does_not_reach_a_tensor_in_the_same_memory(export):
     memory = torch.ones(2)
@@ -183,8 +180,8 @@ def test_an_assignment_does_not_reach_a_tensor_in_the_same_memory(export):
         export(Delays(old=memory[:], new=torch.zeros(2), other=memory[:]), (torch.ones(2),))
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
-def test_state_in_a_list_is_kept_or_refused():
+@pytest.mark.parametrize("written", ["read", "unread"])
+def test_state_in_a_list(written):
     class Lists(nn.Linear):
         def forward(self, x):
             y = super().forward(x) * self.held["read"][0]
@@ -192,11 +189,9 @@ def test_state_in_a_list_is_kept_or_refused():
             return y.sum()
 
     model, x = Lists(2, 2), torch.ones(2)
-    model.held, model.written = {"read": [torch.ones(2)], "unread": [torch.ones(2)]}, "unread"
-    assert_matches_eager(model, (x,), (x,))
-    model.written = "read"
-    with pytest.raises(fxhlo.UnsupportedError, match=r"reads held\.read\.0 and assigns"):
-        fxhlo.export(model, (x,))
+    model.held, model.written = {"read": [torch.ones(2)], "unread": [torch.ones(2)]}, written
+    program = assert_matches_eager(model, (x,), (x,))
+    assert list(program.signature.state) == ["held.read.0"] * (written == "read")
     training = fxhlo.export_gradients(model, (x,))
     for _ in range(3):
         assert_same(training(x)[0], model(x).detach())

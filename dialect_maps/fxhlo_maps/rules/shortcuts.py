@@ -24,11 +24,20 @@ SHORTCUTS = {
         aten._native_batch_norm_legit_no_training.default: "batch_norm",
         aten.convolution.default: "conv1d conv2d conv3d _convolution_mode "
         "conv_transpose1d conv_transpose2d conv_transpose3d",
-        aten.max_pool2d_with_indices.default: "max_pool2d",
+        aten.max_pool2d_with_indices.default: "max_pool2d max_pool1d_with_indices",
+        aten.max_pool3d_with_indices.default: "max_pool3d",
+        aten.avg_pool2d.default: "avg_pool1d",
+        aten.adaptive_max_pool2d.default: "adaptive_max_pool1d",
+        aten._adaptive_avg_pool2d.default: "adaptive_avg_pool1d adaptive_avg_pool2d",
+        aten._adaptive_avg_pool3d.default: "adaptive_avg_pool3d",
+        aten.linalg_cholesky_ex.default: "linalg_cholesky",
         aten.constant_pad_nd.default: "pad",
         aten.addmm.default: "linear",
+        aten.matmul.default: "linear",
         aten.mm.default: "linear matmul",
-        aten.bmm.default: "matmul",
+        aten.mv.default: "linear matmul",
+        aten.dot.default: "linear matmul",
+        aten.bmm.default: "matmul einsum scaled_dot_product_attention",
         aten._to_copy.default: "to type_as",
     }.items()
 }

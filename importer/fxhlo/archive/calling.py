@@ -30,6 +30,7 @@ def encode(lowered: Lowered) -> dict[str, Any]:
         "fixed_outputs": {name: trees.encode_value(value) for name, value in lowered.fixed_outputs.items()},
         "axis_orders": {name: list(order) for name, order in rules.axis_orders.items()},
         "offsets": dict(rules.offsets),
+        "gaps": {name: list(gaps) for name, gaps in rules.gaps.items()},
         "state_dict": dict(lowered.state_dict_names),
     }
 
@@ -64,6 +65,7 @@ def decode(manifest: Mapping[str, Any], module: Any, weights: Mapping[str, Any])
         {name: trees.decode_value(value) for name, value in manifest["fixed_inputs"].items()},
         {name: tuple(_typed(int, axis) for axis in order) for name, order in manifest["axis_orders"].items()},
         {name: _typed(int, offset) for name, offset in manifest["offsets"].items()},
+        {name: tuple(_typed(int, gap) for gap in gaps) for name, gaps in manifest.get("gaps", {}).items()},
     )
     fixed_outputs = {name: trees.decode_value(value) for name, value in manifest["fixed_outputs"].items()}
     lowered = Lowered(module, signature, structure, rules, fixed_outputs, weights, dict(manifest["state_dict"]))
@@ -142,7 +144,7 @@ def _check_names(lowered: Lowered) -> None:
     _require(
         0 <= structure.positional <= len(structure.parameters), "it has more positional parameters than parameters"
     )
-    _require({*rules.axis_orders, *rules.offsets} <= given, "it has a rule for an unknown input")
+    _require({*rules.axis_orders, *rules.offsets, *rules.gaps} <= given, "it has a rule for an unknown input")
     outputs = {slot.name for slot in signature.results if slot.role == "output"} | lowered.fixed_outputs.keys()
     _require(set(structure.output_names()) == outputs, "its outputs are not the module's")
 

@@ -99,5 +99,8 @@ def _laid_out(program: Program, name: str, tensor: torch.Tensor) -> torch.Tensor
     order, offset = rules.axis_orders.get(name), rules.offsets.get(name, 0)
     if order is None or len(order) != tensor.dim():
         return tensor.clone()
-    memory = tensor.new_empty(offset + tensor.numel())[offset:].view([tensor.shape[axis] for axis in order])
-    return memory.permute([order.index(axis) for axis in range(len(order))]).copy_(tensor)
+    strides, span, gaps = [0] * len(order), 1, rules.gaps.get(name, [0] * len(order))
+    for axis in reversed(order):
+        strides[axis] = span + (gaps[axis] > 0)
+        span = strides[axis] * max(tensor.shape[axis], 1)
+    return tensor.new_empty(offset + span).as_strided(tensor.shape, strides, offset).copy_(tensor)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from fxhlo import backends, capture
+from fxhlo import backends, capture, python_state
 from fxhlo.api import import_captured
 from fxhlo.checking import eager, rounding
 from fxhlo.checking.compare import Difference, compare, type_text
@@ -22,7 +22,7 @@ from fxhlo.problems import describe
 from fxhlo.program import Program
 from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
-from fxhlo_maps.errors import Error
+from fxhlo_maps.errors import Error, InputError
 from fxhlo_maps.hlo import sizes
 
 _LARGEST_WATCHED_BUFFER = 2**20
@@ -43,7 +43,7 @@ def check(
 
     `more_inputs` holds an (args, kwargs) pair for each further call of the same module. `backend` is what runs it: see
     `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. The other arguments are
-    those of `fxhlo.export`. The model and its inputs are left as they were.
+    those of `fxhlo.export`. Eager runs in the caller's grad mode. The model and its inputs are left as they were.
     """
     if isinstance(model, Program):
         raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
@@ -58,10 +58,9 @@ def check(
             raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
         captured, model = capture.from_exported(model), model.module()
     else:
-        with eager.restoring_attributes(model):
-            captured = capture_model(model, *calls[0], dynamic_shapes)
+        captured = capture_model(model, *calls[0], dynamic_shapes)
     checker = _Checker(model, captured, settings, every_node)
-    with eager.restoring_attributes(model), eager.restoring_values(checker.watched), eager.as_exported():
+    with eager.restoring_attributes(model), eager.restoring_values(checker.watched):
         for index, call in enumerate(calls):
             checker.run(index, *call)
     return checker.report(backend)
@@ -90,29 +89,49 @@ class _Checker:
     def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         start, our_start, generators = eager.cloned(self._eager_state()), self._our_state(), random_states()
         # The module goes first: it shares the buffers that it only reads with the model.
-        actual = self._call(self.program, args, kwargs, lambda: start | self._our_state())
         try:
-            expected = self._call(self.model, args, kwargs, self._eager_state)
-        except Exception as error:
-            raise Error(f"eager PyTorch fails on call {number + 1}: {describe(error)}") from error
+            actual = self._call(self.program, args, kwargs, lambda: start | self._our_state())
+        except InputError as refusal:
+            try:
+                self._call_eager(number, args, kwargs)
+            except Error as failure:
+                raise InputError(f"{refusal}\n{failure}") from failure
+            raise
+        expected = self._call_eager(number, args, kwargs)
         draws = RANDOM_STATE in self.written or not all(map(torch.equal, generators, random_states()))
         for name in start.keys() - self.written.keys():
             if not compare(expected[name, "state"], start[name]).error:
                 del expected[name, "state"]
+        # A Python float is only as exact as the tensors that it was read from, so it is judged by its effects.
+        for name, value in eager.state_of(self.model, self.watched).items():
+            if isinstance(value, float):
+                expected.pop((name, "state"), None)
 
         differences = {key: compare(actual[key], value) for key, value in expected.items()}
         inputs = self._named_inputs(args, kwargs)
-        allowed = self.explainer.allowed(Call(number, inputs, start, our_start, actual, expected, differences, draws))
+        call = Call(number, inputs, start, our_start, actual, expected, differences, draws)
+        with torch.no_grad():
+            allowed = self.explainer.allowed(call)
         for key, value in expected.items():
             difference = differences[key] if key in allowed else self._compare_random(key, actual[key], value)
             self.outputs.append(OutputResult(*key, number, type_text(value), difference, allowed.get(key)))
+
+    def _call_eager(self, number: int, args: Any, kwargs: Any) -> dict[Key, Any]:
+        try:
+            with python_state.without_draws(self.model):
+                return self._call(self.model, args, kwargs, self._eager_state)
+        except Exception as error:
+            raise Error(f"eager PyTorch fails on call {number + 1}: {describe(error)}") from error
 
     def _named_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self.structure.input_names(), self.structure.flatten(args, kwargs)))
 
     def _eager_state(self) -> dict[str, torch.Tensor]:
-        buffers = eager.buffers_of(self.model)  # which `forward` may have replaced
-        return {name: buffers.get(name, tensor) for name, tensor in self.watched.items()}
+        state = eager.state_of(self.model, self.watched)
+        return {
+            name: torch.as_tensor(value, dtype=None if torch.is_tensor(value) else self.watched[name].dtype)
+            for name, value in state.items()
+        }
 
     def _our_state(self) -> dict[str, torch.Tensor]:
         state = {name: self.program.weights[name] for name in self.watched if name in self.written}
@@ -121,7 +140,7 @@ class _Checker:
     def _call(
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], state: Callable[[], Mapping[str, Any]]
     ) -> dict[Key, Any]:
-        args, kwargs = eager.cloned((args, kwargs))
+        args, kwargs = eager.arguments((args, kwargs))
         inputs = self._named_inputs(args, kwargs)
         outputs, names = pytree.tree_leaves(function(*args, **kwargs)), self.structure.output_names()
         if len(outputs) != len(names):
@@ -129,7 +148,8 @@ class _Checker:
         results = {(name, "output"): value for name, value in zip(names, outputs)}
         results |= {(name, "state"): value for name, value in state().items()}
         written = self.written.keys() - self.signature.state.keys()
-        return results | {(name, "input"): value for name, value in inputs.items() if name in written}
+        results |= {(name, "input"): value for name, value in inputs.items() if name in written}
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, results)
 
     def _compare_random(self, key: Key, actual: Any, expected: Any) -> Difference:
         """A size that comes from data may be random too."""

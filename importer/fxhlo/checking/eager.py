@@ -6,35 +6,50 @@ from typing import Any
 
 import torch
 
-from fxhlo.torch_internals import pytree
+from fxhlo import python_state
+from fxhlo.passes.aliasing import overlaps_itself
+from fxhlo.python_state.snapshot import Snapshot
+from fxhlo.torch_internals import one_trace_at_a_time, pytree
 
 
 def cloned(nest: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), nest)
 
 
+def arguments(nest: Any) -> Any:
+    """Copies that a model cannot tell from these by their strides or by `requires_grad`."""
+
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        if x.layout != torch.strided or x.is_nested or overlaps_itself(x):
+            return x.detach().clone()
+        memory = x.new_empty_strided(x.shape, x.stride())
+        with torch.enable_grad():
+            return memory.copy_(x.detach().requires_grad_(x.requires_grad))
+
+    return pytree.tree_map_only(torch.Tensor, copy, nest)
+
+
 def buffers_of(model: Any) -> dict[str, torch.Tensor]:
-    return dict(model.named_buffers(remove_duplicate=False)) if isinstance(model, torch.nn.Module) else {}
+    owner = python_state.owner_of(model)
+    return {} if owner is None else dict(owner.named_buffers(remove_duplicate=False))
+
+
+def state_of(model: Any, initial: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """The tensors or numbers that the model now has in place of these, which `forward` may have replaced."""
+    buffers = buffers_of(model)
+    slots = Snapshot(model).slots if initial.keys() - buffers.keys() else {}
+    return {name: buffers.get(name, slots[name].value if name in slots else tensor) for name, tensor in initial.items()}
 
 
 @contextlib.contextmanager
 def restoring_attributes(model: Any) -> Iterator[None]:
-    """Undo what `forward` assigns to its modules or adds to their lists and dicts, and its draws of random numbers."""
-    owner = getattr(model, "__self__", model)
-    attributes = [vars(module) for module in owner.modules()] if isinstance(owner, torch.nn.Module) else []
-    inner = [each for named in attributes for each in named.values() if isinstance(each, list | dict)]
-    saved: list[tuple[Any, Any]] = [(container, container.copy()) for container in (*attributes, *inner)]
+    """Undo what `forward` changes in Python, and its draws of random numbers.
+
+    No other thread may trace meanwhile, since torch would patch the model's layers and tell it that it is compiling.
+    """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        for container, contents in saved:
-            if isinstance(container, list):
-                container[:] = contents
-            elif container.keys() != contents.keys() or any(container[key] is not contents[key] for key in contents):
-                container.clear()
-                container.update(contents)
+    with one_trace_at_a_time(), torch.random.fork_rng(gpus), python_state.unchanged(model):
+        yield
 
 
 @contextlib.contextmanager
@@ -47,15 +62,3 @@ def restoring_values(tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
             if not torch.equal(tensor, saved[name]):  # an expanded buffer cannot be written to
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(saved[name])
-
-
-@contextlib.contextmanager
-def as_exported() -> Iterator[None]:
-    """Without gradients, and yet without the transformer's fast path, which gives other values at padded positions."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxhlo import autograd_internals as autograd
-from fxhlo import capture, graphs
+from fxhlo import capture, graphs, guards
 from fxhlo.api import import_captured
 from fxhlo.integrations.torch_layouts import Layout, laid_out
 from fxhlo.lower import RANDOM_STATE
@@ -93,12 +93,14 @@ class CompiledGraph:
         return program
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        values = _read(self.input_symbols, arguments)
-        program = self._program_for(arguments, values) if values else self.programs[0]
+        # Dynamo has followed the `__torch_function__` of any subclass, so the graph is one of plain tensors.
+        given = [x.as_subclass(torch.Tensor) if guards.why_not_plain(x) else x for x in arguments]
+        values = _read(self.input_symbols, given)
+        program = self._program_for(given, values) if values else self.programs[0]
         if RANDOM_STATE in program.signature.state:
             # Otherwise every graph would draw the same numbers, and `torch.manual_seed` would not repeat them.
             program.reset(seed=int(torch.randint(2**62, (), device="cpu")))
-        results = program(*arguments)
+        results = program(*given)
         outputs = laid_out(results, self.layouts(*values.items(), *_read(self.data_symbols, results).items()))
         for index, position in self.handed_on.items():
             outputs[index] = arguments[position]

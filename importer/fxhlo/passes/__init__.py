@@ -9,6 +9,7 @@ from fxhlo.passes.adapt import adapt
 from fxhlo.passes.determinants import factorises_transpose, with_transposes
 from fxhlo.passes.functionalize import Functionalizer
 from fxhlo.passes.inline import Inliner
+from fxhlo.passes.strides import deciding_inputs
 
 __all__ = ["Prepared", "adapt", "prepare"]
 
@@ -21,6 +22,7 @@ class Prepared(NamedTuple):
     # Whether the results depend on how the inputs lie in memory, and the placeholders whose offset matters too.
     reads_storage: bool = False
     addressed: tuple[int, ...] = ()
+    strided: tuple[int, ...] = ()  # the placeholders whose strides decide what a write reaches
 
 
 def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
@@ -33,4 +35,4 @@ def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
     if not any(map(Functionalizer.concerns, graph.nodes)):
         return Prepared(graph)
     functionalizer = Functionalizer(graph, lowerings.tracer)
-    return Prepared(functionalizer.graph, *functionalizer.run())
+    return Prepared(functionalizer.graph, *functionalizer.run(), deciding_inputs(graph, functionalizer.aliases))

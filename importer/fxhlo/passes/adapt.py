@@ -18,8 +18,10 @@ _REGION = Rule(region)
 
 
 def adapt(graph: Graph, lowerings: Lowerings, weights: Mapping[int, Source] = {}, model: Any = None) -> Graph:
-    """`weights` go by the position of their placeholders."""
+    """`weights` go by the position of their placeholders. The `model` of a program also serves for its bodies."""
     options = lowerings.options
+    if model is not None:
+        lowerings.model = model
     outlines = lowerings.composite_classes or has_marks(graph)
     if not (options.bundle.passes or outlines or options.quantization == "types"):
         return graph
@@ -35,7 +37,8 @@ def adapt(graph: Graph, lowerings: Lowerings, weights: Mapping[int, Source] = {}
         # The nodes of a branch also name the module calls that the branch lies in, which are dealt with here.
         branching = [node for node in graph.nodes if node.op == "call_function" and hasattr(node.target, "py_kernels")]
         calls = [node.meta.get("nn_module_stack", ()) for node in branching if not schemas.has_schema(node.target)]
-        Outliner(lowerings.composite_classes, model, {node.name for node in held}).run(graph, lowerings.open_calls)
+        outliner = Outliner(lowerings.composite_classes, lowerings.model, {node.name for node in held})
+        outliner.run(graph, lowerings.open_calls)
         lowerings.open_calls.update(*calls)
     return graph
 

@@ -9,7 +9,7 @@ from fxhlo.lower import lower
 from fxhlo.options import Options
 from fxhlo.program import Program
 from fxhlo.training.algorithms import algorithm_for
-from fxhlo.training.joint import JointTrace
+from fxhlo.training.joint import capture_training
 from fxhlo.training.optimizers import TracedOptimizer
 from fxhlo.training.step import TrainingStep
 
@@ -27,10 +27,8 @@ def export_gradients(
     A parameter whose `.grad` would stay None has no entry.
     """
     settings = Options(**options)
-    trace = JointTrace(model, args, kwargs, dynamic_shapes, settings)
-    with trace.recording():
-        loss, gradients = trace.differentiate(dict(model.named_parameters()))
-    return Program(lower(trace.captured((loss, gradients)), settings), settings.placement)
+    captured = capture_training(_module(model), args, kwargs, dynamic_shapes, settings)
+    return Program(lower(captured, settings), settings.placement)
 
 
 def export_training_step(
@@ -47,10 +45,12 @@ def export_training_step(
     It trains its own copy of the weights, and reads the learning rate from `optimizer` at each call.
     """
     settings = Options(**options)
-    algorithm = algorithm_for(optimizer)
-    trace = JointTrace(model, args, kwargs, dynamic_shapes, settings)
-    traced = TracedOptimizer(optimizer, algorithm, model)
-    with trace.recording():
-        loss, gradients = trace.differentiate(traced.parameters)
-        traced.record_update(trace.recorder, gradients)
-    return TrainingStep(lower(trace.captured(loss), settings), settings.placement, traced)
+    traced = TracedOptimizer(optimizer, algorithm_for(optimizer), _module(model))
+    captured = capture_training(model, args, kwargs, dynamic_shapes, settings, traced)
+    return TrainingStep(lower(captured, settings), settings.placement, traced)
+
+
+def _module(model: Any) -> torch.nn.Module:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, which holds the parameters, not a {type(model).__name__}")
+    return model

@@ -6,8 +6,7 @@ mode. So the model itself runs here, on fake tensors, and eager's own autograd d
 
 import contextlib
 import functools
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,50 +15,111 @@ from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxhlo import autograd_internals as autograd
+from fxhlo import fidelity, places, python_state
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Captured, SizeFacts
-from fxhlo.exporting import capture_model
+from fxhlo.decompose import Lowerings
+from fxhlo.exporting import capture_call
 from fxhlo.graphs import leaves, map_leaves
 from fxhlo.options import Options
+from fxhlo.passes.strides import VIEW_OR_COPY
+from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
 from fxhlo.tracing import Tracer
 from fxhlo.training import products
-from fxhlo.training.recorder import JointRecorder, is_users_file, run_model
-from fxhlo.training.stand_ins import with_fake_weights
+from fxhlo.training.optimizers import TracedOptimizer
+from fxhlo.training.recorder import JointRecorder
+from fxhlo.training.stand_ins import lend_fake_weights
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import Error, UnsupportedError
 from fxhlo_maps.hlo import sizes
 
 
+def capture_training(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    options: Options,
+    optimizer: TracedOptimizer | None = None,
+) -> Captured:
+    """Its outputs are the loss and the gradients or, after the update by an `optimizer`, the loss alone."""
+    parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
+    trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+    step, example = functools.partial(_differentiate, model, trained), as_call(args, kwargs)
+    fidelity.refuse_subclasses(model, example)
+
+    def trace(around: Callable[..., Any]) -> Captured:
+        joint = JointTrace(model, *example, dynamic_shapes, options)
+        with joint.recording() as call:
+            loss, gradients = around(step, *call)
+            if optimizer:
+                optimizer.record_update(joint.recorder, gradients)
+        return joint.captured(loss if optimizer else (loss, gradients))
+
+    def record(module: torch.nn.Module, args: Any, dynamic_shapes: Any) -> Captured:
+        joint = JointTrace(module, args, {}, dynamic_shapes, options)
+        with joint.recording() as call:
+            outputs = places.run(module.forward, *call)
+        return joint.captured(outputs)
+
+    route = python_state.Route(trace, record, step, [parameters[name] for name in trained])
+    return python_state.capture(model, example, route)
+
+
+def _differentiate(
+    model: torch.nn.Module, names: Sequence[str], /, *args: Any, **kwargs: Any
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """The loss, and the gradient of each of these parameters that has one."""
+    parameters = dict(model.named_parameters())
+    trained, had = [parameters[name] for name in names], _buffer_names(model)
+    python_state.require_known(output := model(*args, **kwargs))
+    if changed := had ^ _buffer_names(model):
+        raise UnsupportedError(f"the model adds or removes the buffer {min(changed)}; call it once before importing")
+    loss = _loss_in(output)
+    if not (trained and loss.requires_grad):
+        raise UnsupportedError("the loss depends on no parameter that requires a gradient")
+    if any(each.grad is not None for each in trained):
+        raise UnsupportedError("the model calls backward() itself, or sets a `.grad`; let it return the loss")
+    with internals.without_autocast():
+        gradients = torch.autograd.grad(loss, trained, allow_unused=True)
+    found = {name: gradient for name, gradient in zip(names, gradients) if gradient is not None}
+    if sparse := [name for name, gradient in found.items() if gradient.layout != torch.strided]:
+        raise UnsupportedError(f"the gradient of {sparse[0]} is sparse, as no StableHLO tensor is; use sparse=False")
+    return loss, found
+
+
+def _buffer_names(model: torch.nn.Module) -> set[str]:
+    return {name for name, _ in model.named_buffers(remove_duplicate=False)}
+
+
 class JointTrace:
     def __init__(
-        self,
-        model: torch.nn.Module,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None,
-        dynamic_shapes: Any,
-        options: Options,
+        self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], shapes: Any, options: Options
     ) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"expected a torch.nn.Module, which holds the parameters, not a {type(model).__name__}")
         self.model, self.options = model, options
-        self.may_fix_sizes = any(dim is Dim.AUTO for dim in leaves(dynamic_shapes))
-        # Exporting a model that does nothing gives the inputs their names and symbols, just as `fxhlo.export` would.
-        idle = functools.wraps(model.forward)(lambda *args, **kwargs: None)
-        self.call = capture_model(idle, args, kwargs, dynamic_shapes)
+        self.may_fix_sizes = any(dim is Dim.AUTO for dim in leaves(shapes))
+        self.call = capture_call(model.forward, args, kwargs, shapes)
         self.tracer = Tracer(self.call.facts.examples, self.call.facts.ranges, stays_whole=lambda op: True)
         self.recorder = JointRecorder(self.tracer, model)
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        """Gives the args and the kwargs to call the model with."""
         named = [op for op in self.options.named_ops() if schemas.is_composite(op)]
-        kernels = {op: functools.partial(self.recorder.keep_whole, op) for op in named} | products.KERNELS
+        # Where an option names a part of a product, such as `bmm`, both passes are to hold the parts that eager runs.
+        detours = Lowerings(self.options, self.call.facts).detours - {*named}
+        kernels = {op: functools.partial(self.recorder.keep_whole, op) for op in named}
+        kernels |= {op: functools.partial(self.recorder.note_view_or_copy, op) for op in VIEW_OR_COPY - {*named}}
+        kernels |= {op: kernel for op, kernel in products.KERNELS.items() if op not in detours}
         # A GPU's fused attention kernels save state that only they can read.
         on_gpu = any(parameter.is_cuda for parameter in self.model.parameters())
         attention = sdpa_kernel(SDPBackend.MATH) if on_gpu else contextlib.nullcontext()
         try:
             with autograd.tracing(self.tracer.sandbox), autograd.above_autograd(kernels), attention, self.recorder:
-                yield
+                lend_fake_weights(self.model, self.recorder)
+                with fidelity.as_in_eager(), self.tracer.decisions.watching():
+                    yield self._arguments()
         except Error:
             raise
         except Exception as error:
@@ -67,37 +127,20 @@ class JointTrace:
                 f"the model and its gradient cannot be traced: {type(error).__name__}: {error}{_where(error)}"
             ) from error
 
-    def differentiate(self, parameters: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """The loss, and the gradient of each of these parameters that has one."""
-        with with_fake_weights(self.model, self.recorder):
-            inputs = iter([self.recorder.stand_in(source) for source in self.call.sources])
-            structure = self.call.structure
-            given = [
-                (name, tree.unflatten([next(inputs) for _ in range(tree.num_leaves)]))
-                for name, tree in structure.parameters.items()
-            ]
-            args = [argument for _, argument in given[: structure.positional]]
-            loss = _loss_in(run_model(self.model, args, dict(given[structure.positional :])))
-            trained = {name: self.recorder.fake_of(each) for name, each in parameters.items() if each.requires_grad}
-            if not (trained and loss.requires_grad):
-                raise UnsupportedError("the loss depends on no parameter that requires a gradient")
-            if any(each.grad is not None for each in trained.values()):
-                raise UnsupportedError("the model calls backward() itself, or sets a `.grad`; let it return the loss")
-            with internals.without_autocast():
-                gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
-        found = {name: gradient for name, gradient in zip(trained, gradients) if gradient is not None}
-        if sparse := [name for name, gradient in found.items() if gradient.layout != torch.strided]:
-            raise UnsupportedError(
-                f"the gradient of {sparse[0]} is sparse, as no StableHLO tensor is; use sparse=False"
-            )
-        return loss, found
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        inputs, structure = iter([self.recorder.stand_in(source) for source in self.call.sources]), self.call.structure
+        given = [
+            (name, tree.unflatten([next(inputs) for _ in range(tree.num_leaves)]))
+            for name, tree in structure.parameters.items()
+        ]
+        return [argument for _, argument in given[: structure.positional]], dict(given[structure.positional :])
 
     def captured(self, outputs: Any) -> Captured:
         graph, sources = self.recorder.graph, []
         flat, tree = pytree.tree_flatten(outputs)
         for condition in autograd.assumptions_on_data(self.tracer.sandbox):
             graph.call_function(torch.ops.aten._assert_scalar.default, (condition, f"expected {condition}"))
-        graph.output([self.recorder.reference(tensor) for tensor in flat])
+        graph.output([self.recorder.reference(leaf) for leaf in flat])
         for node in graph.nodes:
             if any(map(sizes.is_symbolic, leaves((node.args, node.kwargs)))):
                 node.args, node.kwargs = map_leaves(self._settled, (node.args, node.kwargs))
@@ -110,7 +153,8 @@ class JointTrace:
                 )
             else:
                 sources.append(source._replace(example=node.meta["val"]) if source.role == "input" else source)
-        return Captured(graph, sources, replace(self.call.structure, outputs=tree), self._facts(), model=self.model)
+        structure = replace(self.call.structure, outputs=tree)
+        return Captured(graph, sources, structure, self._facts(), model=self.model, shows_contiguous=True)
 
     def _facts(self) -> SizeFacts:
         """What the call said about sizes, and all that the forward and backward passes have assumed since."""
@@ -131,7 +175,8 @@ class JointTrace:
                 low, high = facts.ranges[symbol]
                 guards += [size >= (low or 0)] + ([] if high is None else [size <= high])
         ranges = internals.ranges_of(sandbox.env.var_to_range) | facts.ranges
-        return replace(facts, ranges=ranges, names=names, guards=list(map(self._settled, guards)))
+        guards, decisions = list(map(self._settled, guards)), self.tracer.decisions.taken()
+        return replace(facts, ranges=ranges, names=names, guards=guards, decisions=decisions)
 
     def _settled(self, size: Any) -> Any:
         """A size or a condition, without the symbols that the trace has since found equal to something else."""
@@ -154,5 +199,5 @@ def _loss_in(output: Any) -> torch.Tensor:
 
 
 def _where(error: Exception) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-    return f"\n  at {frames[-1].filename}:{frames[-1].lineno}\n    {frames[-1].line}" if frames else ""
+    frame = places.last_users_frame(error)
+    return f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}" if frame else ""

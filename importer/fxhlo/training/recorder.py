@@ -1,9 +1,6 @@
 """Records the ops of a forward and a backward pass, each with the module and the line that it comes from."""
 
-import contextlib
 import linecache
-import os
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
@@ -13,9 +10,11 @@ import torch
 from torch.fx import Node
 
 from fxhlo import autograd_internals as autograd
+from fxhlo import places
 from fxhlo import torch_internals as internals
 from fxhlo.capture import Source
 from fxhlo.graphs import leaves, map_leaves, type_of
+from fxhlo.passes.strides import may_choose
 from fxhlo.tracing import Recorder, Tracer
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import UnsupportedError
@@ -23,7 +22,6 @@ from fxhlo_maps.schemas import Op
 
 aten = torch.ops.aten
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
@@ -82,7 +80,10 @@ class JointRecorder(Recorder):
             raise UnsupportedError(
                 f"the gradient of {op.__name__} cannot be imported; use torch.where or a Python loop"
             )
-        if op not in _LITERALS:
+        if op in _LITERALS:  # it may lie in a NumPy array, which can change
+            with autograd.unset_fake_temporarily():
+                args = (args[0].clone(),)
+        else:
             args, kwargs = map_leaves(self._without_data, (args, kwargs))
         if _draws(op) and autograd.step_being_differentiated() is not None:
             raise UnsupportedError(
@@ -120,6 +121,12 @@ class JointRecorder(Recorder):
             self.track(result, self.graph.call_function(op, *references))
         return result
 
+    def note_view_or_copy(self, op: Op, *args: Any, **kwargs: Any) -> Any:
+        """The parts of such an op no longer show that strides chose them, so the forward pass keeps the op itself."""
+        if autograd.step_being_differentiated() is None and places.traced_frames() and may_choose(op, args, kwargs):
+            return self.keep_whole(op, *args, **kwargs)
+        return op.decompose(*args, **kwargs)
+
     def _origin(self) -> dict[str, Any]:
         """An op of the backward pass is blamed on the line whose gradient it computes."""
         if (step := autograd.step_being_differentiated()) is not None:
@@ -127,10 +134,10 @@ class JointRecorder(Recorder):
             paths = [path for path, _ in meta.get("nn_module_stack", {}).values()]
             # It belongs to no call of that module, so it has the path and not the class.
             return meta | {"nn_module_stack": {"backward": (paths[-1], "")}} if paths else meta
-        frames = _frames_of_model()
+        frames = places.traced_frames()
         calls = filter(None, (self._module_call(frame) for frame in reversed(frames)))
         meta = {"nn_module_stack": dict(calls)}
-        if users := next((frame for frame in frames if is_users_file(frame.f_code.co_filename)), None):
+        if users := next((frame for frame in frames if places.is_users_file(frame.f_code.co_filename)), None):
             file, line = users.f_code.co_filename, users.f_lineno
             code = linecache.getline(file, line).strip()
             meta["stack_trace"] = f'File "{file}", line {line}, in {users.f_code.co_name}\n    {code}\n'
@@ -148,24 +155,6 @@ class JointRecorder(Recorder):
                 self._call_counts[path] += 1
                 self._module_calls[frame] = key, (path, f"{type(module).__module__}.{type(module).__qualname__}")
         return self._module_calls[frame]
-
-
-def is_users_file(path: str) -> bool:
-    return not path.startswith(_LIBRARIES) and path != contextlib.__file__
-
-
-def run_model(model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    """Its frame marks where the model's own frames begin."""
-    return model(*args, **kwargs)
-
-
-def _frames_of_model() -> list[FrameType]:
-    """Innermost first. There are none outside the forward pass."""
-    frames, frame = [], sys._getframe().f_back
-    while frame is not None and frame.f_code is not run_model.__code__:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames if frame else []
 
 
 def _nodes_after(node: Node) -> Iterator[Node]:

@@ -1,22 +1,17 @@
-"""Lends a model fake weights for one traced call, and gives it back as it was."""
-
-import contextlib
-import copy
-from collections.abc import Iterator
-from typing import Any
+"""Lends a model fake weights for one traced call."""
 
 import torch
 
-from fxhlo import assignments
 from fxhlo import autograd_internals as autograd
 from fxhlo.capture import Source
+from fxhlo.python_state.holders import Attributes
+from fxhlo.python_state.snapshot import Slot, Snapshot, is_dense
 from fxhlo.training.recorder import JointRecorder
 from fxhlo_maps.errors import UnsupportedError
 
 
-@contextlib.contextmanager
-def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterator[None]:
-    """Whatever the call stores on a module is dropped afterwards, except that assigning to its state is a write."""
+def lend_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> None:
+    """In place of every tensor that its modules hold. `python_state` puts the real ones back."""
     with autograd.unrecorded():
         saved = model.state_dict(keep_vars=True).keys()
     fakes = {}
@@ -30,43 +25,16 @@ def with_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> Iterat
     for name, buffer in model.named_buffers(remove_duplicate=False):
         fakes[id(buffer)] = recorder.stand_in(Source(name, "buffer", buffer, name in saved))
 
-    def swapped(name: str, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if id(value) not in fakes:
-                fakes[id(value)] = recorder.stand_in(Source(name, "constant", value))
-            return fakes[id(value)]
-        if type(value) in (list, tuple):
-            return type(value)(swapped(f"{name}.{index}", item) for index, item in enumerate(value))
-        if type(value) is dict:
-            return {key: swapped(f"{name}.{key}", item) for key, item in value.items()}
-        return copy.copy(value) if isinstance(value, dict | set) else value
-
-    real = assignments.held_tensors(model)
-    originals = [(path, module, dict(vars(module))) for path, module in model.named_modules()]
-    try:
-        for path, module, attributes in originals:
-            vars(module).update({key: swapped(f"{path}.{key}".lstrip("."), each) for key, each in attributes.items()})
-        before = assignments.held_tensors(model)
-        yield
-        _keep_assignments(model, real, before, recorder)
-    finally:
-        for _, module, attributes in originals:
-            vars(module).clear()
-            vars(module).update(attributes)
+    for name, slot in Snapshot(model).slots.items():
+        if is_dense(tensor := slot.value) and _is_in_a_module(slot, model):
+            if id(tensor) not in fakes:
+                fakes[id(tensor)] = recorder.stand_in(Source(name, "constant", tensor))
+            slot.put(fakes[id(tensor)])
 
 
-@torch.no_grad()
-def _keep_assignments(
-    model: torch.nn.Module, real: dict[str, torch.Tensor], before: dict[str, torch.Tensor], recorder: JointRecorder
-) -> None:
-    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    had = {source.name for source in recorder.sources.values() if source.role == "buffer"}
-    if changed := buffers ^ had:
-        raise UnsupportedError(f"the model adds or removes the buffer {min(changed)}; call it once before importing")
-    state = buffers | {source.name for node, source in recorder.sources.items() if node.users}
-    # To hand a tensor to another attribute is to read it, although no op does.
-    moved = {id(tensor) for name, tensor in assignments.held_tensors(model).items() if tensor is not before.get(name)}
-    state |= {name for name, tensor in before.items() if id(tensor) in moved}
-    _, dropped = assignments.keep_assignments(model, real, before, state, None)
-    if lost := dropped & state:
-        raise UnsupportedError(f"the model's state cannot be kept: {assignments.why_lost(min(lost))}")
+def _is_in_a_module(slot: Slot, model: torch.nn.Module) -> bool:
+    """Or in a module's lists and dicts. Any other tensor becomes a constant if an op reads it."""
+    if slot.parent is None:
+        return slot.holder.contents.get("") is model
+    is_helper = isinstance(slot.holder, Attributes) and not issubclass(slot.holder.kind, torch.nn.Module)
+    return not is_helper and _is_in_a_module(slot.parent, model)

@@ -46,7 +46,7 @@ def test_state_and_inputs_are_compared_and_left_alone(exported, options):
     assert model.total is total
 
 
-def test_python_state_that_export_fixed_is_named_and_restored():
+def test_a_branch_that_export_does_not_take_is_named_and_python_state_is_restored():
     class Counter(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -54,11 +54,12 @@ def test_python_state_that_export_fixed_is_named_and_restored():
 
         def forward(self, x):
             self.calls += 1
-            return x * self.calls
+            return x * (self.calls if torch.compiler.is_compiling() else 1)
 
     model, x = Counter(), torch.ones(2)
     report = fxhlo.check(model, (x,), more_inputs=[((x,), {})])
-    assert ([output.ok for output in report.outputs], report.first_divergence, model.calls) == ([True, False], None, 0)
+    assert [output.ok for output in report.outputs] == [True, True, False, True]
+    assert (report.first_divergence, model.calls) == (None, 0)
     assert "the captured graph differs from the model" in str(report)
 
 

@@ -78,6 +78,5 @@ def _eager_outputs(model: "Model", program: "fxhlo.Program") -> Any:
     if "random_state" in program.signature.state:
         return None
     module = model.module.module() if isinstance(model.module, ExportedProgram) else model.module
-    args, kwargs = eager.cloned((model.args, model.kwargs))
-    with eager.as_exported():
-        return module(*args, **kwargs)
+    args, kwargs = eager.arguments((model.args, model.kwargs))
+    return eager.cloned(module(*args, **kwargs))

@@ -1,0 +1,63 @@
+"""Makes the traced calls of a model, and sees what each changes in Python."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fxhlo import places
+from fxhlo import torch_internals as internals
+from fxhlo.python_state import changes
+from fxhlo.python_state.carrying import Carrier
+from fxhlo.python_state.draws import Draws
+from fxhlo.python_state.holders import Array
+from fxhlo.python_state.snapshot import Snapshot, is_dense
+from fxhlo.python_state.unknown import noticing_dependence, require_known
+from fxhlo_maps.errors import UnsupportedError
+
+
+def owner_of(model: Any) -> torch.nn.Module | None:
+    """The module whose weights a model has: itself, or the one that it is a method or a partial call of."""
+    while isinstance(model, functools.partial):
+        model = model.func
+    owner = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+class Calls:
+    def __init__(self, model: Any) -> None:
+        self.model, self.owner = model, owner_of(model)
+        self.real = Snapshot(model)  # before any trace
+        self.seen = self.real  # as the latest call began
+        self.carrier, self.draws = Carrier(self.real), Draws()
+        self.changes: list[changes.Change] = []  # those of the latest call that were not carried over
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[Snapshot]:
+        """For use inside a trace. Torch lends the model fake weights there, and complains of what it finds changed."""
+        start = Snapshot(self.model, arrays_from=self.real)
+        try:
+            yield Snapshot(self.model, arrays_from=start) if self.carrier.lend_tensors(start) else start
+        finally:
+            for holder in start.changed_holders():
+                if not isinstance(holder, Array):  # the graph's constants may lie in one
+                    holder.write(holder.contents)
+
+    def once(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self.undone() as start:
+            return self.make(call, args, kwargs, start)
+
+    def make(self, call: Callable[..., Any], args: Any, kwargs: Any, start: Snapshot) -> Any:
+        """`start` is the model as it is now."""
+        with self.carrier.lend_numbers(start):
+            self.seen = before = Snapshot(self.model, arrays_from=start) if self.carrier.numbers else start
+            memory = [(x, internals.storage_identity(x)) for x in before.objects.values() if is_dense(x)]
+            with noticing_dependence(), self.draws.withheld(before):
+                require_known(outputs := places.run(call, args, kwargs))
+        for tensor in (tensor for tensor, storage in memory if internals.storage_identity(tensor) != storage):
+            name = next(name for name, slot in before.slots.items() if slot.value is tensor)
+            raise UnsupportedError(f"it assigns to {name}.data, which tracing cannot follow; use {name}.copy_(...)")
+        outputs, self.changes = self.carrier.write_back(changes.since(before, self.model), outputs)
+        return outputs
