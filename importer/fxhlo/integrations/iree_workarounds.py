@@ -58,6 +58,10 @@ def _reduce_behind_barrier(reduce: Any, *operands: Value) -> list[Value]:
     return copy_of(reduce, [*hlo.barrier(operands[:count]), *operands[count:]])
 
 
+def _sort_between_barriers(sort: Any, *operands: Value) -> list[Value]:
+    return hlo.barrier(copy_of(sort, hlo.barrier(operands)))
+
+
 def _long_sum(reduce: Any, x: Value, *others: Value) -> list[Value] | None:
     terms = math.prod(reduce.operands[0].type.shape[axis] for axis in reduce.attributes["dimensions"])
     if terms <= _FEW_TERMS or not editing.folds_by(reduce, "add"):
@@ -152,6 +156,8 @@ _STEPS: list[tuple[str, Rewrite]] = [
     ("gather", _clamped_gather),
     # If the update is a slice of the operand, it overwrites elements before it has read them.
     ("dynamic_update_slice", _update_behind_barrier),
+    # What it fuses into a sort goes on the stack, where a long row has no room.
+    ("sort", _sort_between_barriers),
     # It adds terms in a row, so a long sum of float32 drifts.
     ("reduce", _long_sum),
     # If it finds the elements to be constant, as in `sum(x == x)`, it can take only one of them.

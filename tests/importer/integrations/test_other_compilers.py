@@ -137,6 +137,10 @@ def sums(x, ids):
     return x.sum(), F.conv2d(ones, ones), x[:0].view(2, 0) @ x[:0].view(0, 3), pooled, ids.median(), (ids == ids).sum()
 
 
+def long_sort(x):
+    return (x * 2).argsort(stable=True)
+
+
 def unsigned(x):
     return x.flip(0), x.cumsum(0, dtype=x.dtype), F.max_pool2d(x[None], 2), x @ x
 
@@ -164,6 +168,7 @@ PITFALLS = {
     functions: edges,
     writes: lambda: (torch.arange(5.0), torch.tensor([0, 4, 4])),
     sums: lambda: (torch.full((20000,), 0.1), torch.tensor([5, -3, 8, 1, 2])),
+    long_sort: lambda: (torch.randn(9000),),
     unsigned: lambda: (torch.tensor([[200, 3], [100, 129]], dtype=torch.uint8),),
     complex_numbers: lambda: (torch.randn(3, 3, dtype=torch.complex64),),
     halves: lambda: (torch.randn(1, 5), torch.randn(2, 2, 5)),
