@@ -84,11 +84,11 @@ def _end_with_last_window(operation: Any, x: Value, *_: Value) -> None:
 
 def _constant_of_parts(constant: Any) -> Value | None:
     result = editing.value(constant.result)
-    if result.dtype != torch.complex128 or not editing.is_outside_reductions(constant) or 0 in result.shape:
+    if not result.dtype.is_complex or not editing.is_outside_reductions(constant) or 0 in result.shape:
         return None
     # Python cannot read complex elements, but their text is that of pairs.
     (text,) = re.findall("dense<.*?>", constant.get_asm(use_local_scope=True))
-    pairs = TensorType((2,) if text.startswith("dense<(") else (*result.shape, 2), torch.float64)
+    pairs = TensorType((2,) if text.startswith("dense<(") else (*result.shape, 2), result.dtype.to_real())
     elements = f"{text.replace('(', '[').replace(')', ']')} : {pairs.mlir()}"
     (both,) = hlo.barrier([emit("constant", [], pairs, value=elements)])
     parts = (hlo.select_index(both, both.rank - 1, index) for index in (0, 1))
@@ -166,7 +166,7 @@ _STEPS: list[tuple[str, Rewrite]] = [
     ("reduce_window", _end_with_last_window),
     # It cannot compile these for unsigned types.
     ("reverse reduce_window", _computed_in(torch.int64, torch.uint8, torch.uint16, torch.uint32)),
-    # Its compiler crashes on these.
+    # Its compiler fails on these for complex numbers.
     ("pad", expansions.complex_move),
     ("constant", _constant_of_parts),
     # It takes `exp(y * log(x))` for the power, which is NaN for a negative x, and inexact.
