@@ -1,11 +1,26 @@
 """Helpers that the tests share."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
 
 import fxhlo
+from fxhlo import pjrt
+
+
+@contextlib.contextmanager
+def compiling_quickly():
+    """Generating machine code is most of a compilation. XLA's passes over the module stay as they are."""
+    options = {
+        "xla_backend_optimization_level": 0,
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+    }
+    with mock.patch.dict(pjrt.EXACT, options):
+        yield
 
 
 def cloned(nest):

@@ -20,6 +20,31 @@ Loaded = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 _LOADERS = {"interpreter": interpreter.load, "iree": iree.load}
 
 
+class ProtocolError(Error):
+    """A back end is not one, or gives something other than the results of `@main`."""
+
+
+class BackendFailure(Error):
+    """A back end gave no results for a module. The `kind` is "refused", "crash" or "hang"."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+    def __str__(self) -> str:
+        return f"the back end {FAILURES[self.kind]}: {self.message}"
+
+
+FAILURES = {"refused": "refused the module", "crash": "crashed", "hang": "hung"}
+
+
+def message_of(error: Exception) -> str:
+    """With what a compiler said, if it ran as a command."""
+    said = getattr(error, "stderr", None) or ""
+    text = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    return f"{text}\n{said.decode(errors='replace') if isinstance(said, bytes) else said}".strip()
+
+
 def run(module: bytes | str, arrays: Sequence[np.ndarray], backend: Any = None) -> list[np.ndarray]:
     """The results of `@main`, for a module given as a portable artifact or as text.
 
@@ -29,7 +54,7 @@ def run(module: bytes | str, arrays: Sequence[np.ndarray], backend: Any = None) 
     return load(module, backend)(arrays)
 
 
-def load(module: bytes | str, backend: Any = None) -> Loaded:
+def load(module: bytes | str, backend: Any = None, *, cache: str | os.PathLike[str] | None = None) -> Loaded:
     """Like `run`, but compiles once and gives a function of the arrays."""
     artifact = module if isinstance(module, bytes) else modules.portable(_read(module))
     if callable(backend):
@@ -38,17 +63,22 @@ def load(module: bytes | str, backend: Any = None) -> Loaded:
         parsed = _read(artifact)
         return _LOADERS[backend](parsed, _result_dtypes(parsed))
     process.refuse_after_fork()
-    device = device_for(backend)
+    device = device_for(backend, cache)
     kind = modules.main_of(_read(artifact)).attributes["function_type"].value
     if not all(tensor.has_static_shape for tensor in (*kind.inputs, *kind.results)):
         raise Error("XLA compiles only static shapes; fix the sizes with Program.specialize first")
     executable = device.compile(_read(artifact))
 
-    def call(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def loaded(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         results = device.run(executable, [device.put(hlo.from_numpy(np.asarray(array))) for array in arrays])
         return [hlo.to_numpy(device.get(result, pjrt.HOST)) for result in results]
 
-    return call
+    return loaded
+
+
+def call(device: pjrt.Device, module: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Compile a module that is the caller's own copy, and run it once."""
+    return [device.get(x, pjrt.HOST) for x in device.run(device.compile(module), [*map(device.put, tensors)])]
 
 
 def _read(module: bytes | str) -> Any:
@@ -66,7 +96,9 @@ def _as_arrays(results: Any) -> list[np.ndarray]:
     known = {hlo.numpy_dtype(dtype) for dtype in hlo.DTYPES}
     for result, array in zip(results, arrays):
         if array.dtype not in known:
-            raise Error(f"a back end must give a list of arrays of numbers, but this one gave {reprlib.repr(result)}")
+            raise ProtocolError(
+                f"a back end must give a list of arrays of numbers, but this one gave {reprlib.repr(result)}"
+            )
     return arrays
 
 
@@ -109,7 +141,7 @@ class _ArrayDevice(pjrt.Device):
         call, count = executable
         results = call([np.asarray(argument) for argument in arguments])  # read-only, so the weights are safe
         if len(results) != count:
-            raise Error(f"the back end gave {len(results)} results, but the module has {count}")
+            raise ProtocolError(f"the back end gave {len(results)} results, but the module has {count}")
         return [self.put_copy(hlo.from_numpy(result)) for result in results]
 
 

@@ -41,7 +41,7 @@ def capture_call(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> capture.Captured:
     """The inputs of a call, with the names and symbols that `capture_model` would give them. Nothing is called."""
-    idle = _as_module(functools.wraps(function)(lambda *args, **kwargs: None), None)
+    idle = as_module(functools.wraps(function)(lambda *args, **kwargs: None), None)
     args, kwargs = _distinct((tuple(args), dict(kwargs)))
     return _export(idle, args, kwargs, dynamic_shapes, places.run)[0]
 
@@ -59,9 +59,7 @@ def _export_with_state(model: Any, args: Any, kwargs: Any, shapes: Any) -> tuple
     programs = []
 
     def trace(around: Callable[..., Any]) -> capture.Captured:
-        captured, exported = _export(
-            model if model is owner else _as_module(model, owner), args, kwargs, shapes, around
-        )
+        captured, exported = _export(model if model is owner else as_module(model, owner), args, kwargs, shapes, around)
         programs.append(exported)
         return captured
 
@@ -70,7 +68,7 @@ def _export_with_state(model: Any, args: Any, kwargs: Any, shapes: Any) -> tuple
 
     captured = python_state.capture(model, (args, kwargs), python_state.Route(trace, record, model))
     if owner is not None and owner is not model:
-        _name_from_owner(captured)
+        name_from_owner(captured)
     captured.model = model if owner is None else owner
     return captured, programs[-1]
 
@@ -109,7 +107,7 @@ def _export(
     return captured, exported
 
 
-def _name_from_owner(captured: capture.Captured) -> None:
+def name_from_owner(captured: capture.Captured) -> None:
     """Weights and modules get the names that they have in the module whose method was exported."""
 
     def inner(name: str) -> str:
@@ -118,8 +116,8 @@ def _name_from_owner(captured: capture.Captured) -> None:
     captured.sources = [
         each if each.role == "input" else each._replace(name=inner(each.name)) for each in captured.sources
     ]
-    for body in captured.graph.owning_module.modules():
-        for node in body.graph.nodes if isinstance(body, torch.fx.GraphModule) else ():
+    for body in graphs.with_bodies(captured.graph):
+        for node in body.nodes:
             if calls := node.meta.get("nn_module_stack"):
                 node.meta["nn_module_stack"] = {key: (inner(path), kind) for key, (path, kind) in calls.items()}
 
@@ -138,7 +136,7 @@ _RECURRENT = dict.fromkeys(
 )
 
 
-def _as_module(function: Callable[..., Any], owner: torch.nn.Module | None) -> torch.nn.Module:
+def as_module(function: Callable[..., Any], owner: torch.nn.Module | None) -> torch.nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 

@@ -67,6 +67,11 @@ def attribute(node: Node) -> Any:
     return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
+def with_bodies(graph: Graph) -> list[Graph]:
+    modules = graph.owning_module.modules() if graph.owning_module else ()
+    return list({graph, *(module.graph for module in modules if isinstance(module, torch.fx.GraphModule))})
+
+
 def site_of(node: Node) -> Site:
     modules = node.meta.get("nn_module_stack")
     path = next(reversed(modules.values()))[0] if modules else ""

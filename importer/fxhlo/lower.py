@@ -45,6 +45,7 @@ class Lowered:
     weights: Mapping[str, torch.Tensor]  # every parameter, buffer and constant, by the name of its argument
     state_dict_names: Mapping[str, str]  # for each, the weight that holds it: tied names share one
     origins: Origins = field(default_factory=lambda: Origins({}))
+    traced: tuple[Captured, Options] | None = None  # what it was made from, until it is saved
     checks: Any = None  # a second module, which only our own calls run: see `checks.for_runtime`
 
     @property
@@ -66,7 +67,7 @@ def lower(captured: Captured, options: Options) -> Lowered:
         remove_unused_composites(lowered.template)
     if builder.narrow:
         lowered = narrowing.narrowed(lowered, is_checked=options.checks is not False)
-    return _with_checks(lowered, options.checks)
+    return _with_checks(replace(lowered, traced=(captured, options)), options.checks)
 
 
 def _with_checks(lowered: Lowered, option: bool | None) -> Lowered:

@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from fxhlo import quantized_types
-from fxhlo.refinement import refine, retype
+from fxhlo.refinement import operations_in, refine, retype
 from fxhlo.signature import Slot
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType
@@ -110,8 +110,25 @@ def op_counts(module: Any) -> Counter[str]:
     )
 
 
+def nodes_with(module: Any, names: Sequence[str]) -> set[str]:
+    """The FX nodes that one of these StableHLO ops came from."""
+    operations = [each for name in names for each in operations_in(module.operation, f"stablehlo.{name}")]
+    return set(filter(None, map(node_of, operations)))
+
+
+def node_of(operation: Any) -> str | None:
+    location, name = operation.location, None
+    while isinstance(location, ir.NameLoc):  # the module path, then the node
+        location, name = location.child_loc, location.name_str
+    return name
+
+
 def main_of(module: Any) -> Any:
     return ir.SymbolTable(module.operation)["main"].operation
+
+
+def rename(function: Any, name: str) -> None:
+    function.attributes["sym_name"] = ir.StringAttr.get(name, function.context)
 
 
 def result_types(module: Any) -> list[Any]:
@@ -127,7 +144,7 @@ def refined(module: Any, arguments: Sequence[Slot], only_result: int | None = No
         main = main_of(module)
         block = main.regions[0].blocks[0]
         if only_result is not None:
-            _keep_result(module, only_result)
+            keep_result(module, only_result)
         for argument, slot in zip(block.arguments, arguments, strict=True):
             argument.set_type(ir.Type.parse(TensorType(slot.sizes, slot.dtype).mlir()))
             if slot.role == "size" and isinstance(slot.number, int):
@@ -140,11 +157,7 @@ def refined(module: Any, arguments: Sequence[Slot], only_result: int | None = No
     return module
 
 
-def keep_last_result(module: Any) -> None:
-    _keep_result(module, -1)
-
-
-def _keep_result(module: Any, index: int) -> None:
+def keep_result(module: Any, index: int) -> None:
     """The module then updates nothing."""
     with module.context, ir.Location.unknown():
         main = main_of(module)

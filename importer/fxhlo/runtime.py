@@ -64,7 +64,7 @@ class _Plan:
         self.whole_has_status = any(slot.role == checks.STATUS for slot in lowered.signature.results)
         if lowered.checks is not None and device.is_foreign:
             self.first, self.checking_device = modules.clone(lowered.checks), Device("cpu")
-            modules.keep_last_result(self.first)
+            modules.keep_result(self.first, -1)
             self.first = constants.written_out(self.first, lowered.weights)
             if "stablehlo.custom_call" in modules.op_counts(self.first):
                 self.first = None  # only that back end knows what the status depends on

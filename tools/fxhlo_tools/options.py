@@ -1,6 +1,8 @@
 """The flags that become options of `fxhlo.export`, for every subcommand that imports a model."""
 
 import argparse
+import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from fxhlo_tools.errors import UsageError
 
 # Those that shape the module, and so cannot apply to a saved one.
 IMPORT_FLAGS = ("checks", "weights", "quantization", "target")
+TIMEOUT = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +60,43 @@ def add_backend(parser: argparse.ArgumentParser) -> None:
         help="what runs the module: a PJRT platform, a plugin's .so file, interpreter, iree, or file.py:function",
     )
     parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        help=f"how long the back end may take for one module (default: {TIMEOUT} with --backend)",
+    )
+    parser.add_argument(
         "--cache", metavar="FOLDER", type=Path, help="keep what PJRT compiles here, so that the next run starts sooner"
     )
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, but got {text!r}")
+
+
+def timeout(call: argparse.Namespace) -> float | None:
+    """With one, the back end runs in a child process. XLA's own platforms need none."""
+    is_xla = (call.backend or "cpu").partition(":")[0] in ("cpu", "cuda", "gpu", "rocm", "tpu")
+    return call.timeout or (None if is_xla else TIMEOUT)
+
+
+class _InFile:
+    """A function that a child process gets by running its file."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        file, _, self.__name__ = name.rpartition(":")
+        self._path, self._function = Path(file).resolve(), function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> Any:
+        from fxhlo_tools.sources import python_file
+
+        return python_file.find, (self._path, self.__name__, {})
 
 
 def backend(call: argparse.Namespace) -> Any:
@@ -71,7 +109,7 @@ def backend(call: argparse.Namespace) -> Any:
         raise UsageError(f"--cache keeps PJRT's executables, and {call.backend} makes none")
     if found is not None and not callable(found):
         raise UsageError(f"--backend: {call.backend} must be a function from a module's bytes and arrays to arrays")
-    return found or call.backend
+    return call.backend if found is None else _InFile(call.backend, found)
 
 
 def _in_file(call: argparse.Namespace, flag: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fxhlo.archive import folder as native
 from fxhlo.archive import replacing, samples, torch_xla
+from fxhlo.checking import sample_verdict
 from fxhlo.options import Options
 from fxhlo.program import Program
 
@@ -42,6 +43,12 @@ def save(
         if format == "torch-xla":
             torch_xla.write(draft, lowered, target_version)
         else:
-            copy = Program(lowered, program._runtime.device_choice)
-            sample = samples.make(copy, args, kwargs, expected) if has_sample else None
+            sample = _sample(program, args, kwargs, expected) if has_sample else None
             native.write(draft, lowered, sample, target_version)
+
+
+def _sample(program: Program, args: Any, kwargs: Any, expected: Any) -> samples.Sample:
+    if isinstance(expected, samples.Sample):  # of an earlier save
+        return expected
+    sample = samples.make(program.with_weights({}), args, kwargs, expected)
+    return sample._replace(evidence=sample_verdict.gather(program, sample, is_eagers=expected is not None))

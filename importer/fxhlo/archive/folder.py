@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 
 from fxhlo import modules
-from fxhlo.archive import calling, format_1, manifest, tensors
+from fxhlo.archive import calling, evidence, format_1, manifest, tensors
 from fxhlo.archive.replacing import located
 from fxhlo.archive.samples import Sample
 from fxhlo.archive.trees import DTYPES
@@ -43,8 +43,10 @@ def write(folder: Path, lowered: Lowered, sample: Sample | None, target_version:
     }
     for file in {WEIGHTS, *filter(None, homes.values())}:
         tensors.write(folder / file, {name: lowered.weights[name] for name, home in homes.items() if home == file})
-    for file, side in zip(SAMPLE, sample or ()):
+    for file, side in zip(SAMPLE, (sample.inputs, sample.outputs) if sample else ()):
         tensors.write(folder / file, side)
+    if sample and sample.evidence:
+        contents["evidence"] = evidence.write(folder, sample.evidence)
     weights = {
         name: {"file": homes[name], "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         for name, tensor in lowered.weights.items()
@@ -99,8 +101,11 @@ def _read(folder: Path) -> Saved:
     if SAMPLE[0] not in paths:
         return Saved(lowered, None)
     sides = zip(SAMPLE, (lowered.signature.arguments, lowered.signature.results))
-    sample = (tensors.read(paths[file], {slot.name: slot.model_dtype for slot in slots}) for file, slots in sides)
-    return Saved(lowered, Sample(*sample))
+    inputs, outputs = (
+        tensors.read(paths[file], {slot.name: slot.model_dtype for slot in slots}) for file, slots in sides
+    )
+    proof = evidence.read(paths, contents["evidence"], lowered.weights.__contains__) if "evidence" in contents else None
+    return Saved(lowered, Sample(inputs, outputs, proof))
 
 
 def _ready(lowered: Lowered) -> Lowered:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxhlo.archive.evidence import Evidence
 from fxhlo.program import Program
 from fxhlo.signature import Slot
 from fxhlo.structure import as_call
@@ -17,6 +18,7 @@ Tensors = dict[str, torch.Tensor]
 class Sample(NamedTuple):
     inputs: Tensors
     outputs: Tensors
+    evidence: Evidence | None = None
 
 
 def input_slots(program: Program) -> list[Slot]:
@@ -30,7 +32,7 @@ def named_inputs(program: Program, args: Sequence[Any] | None, kwargs: Mapping[s
     return {slot.name: _as_tensor(given[slot.name], slot) for slot in input_slots(program)}
 
 
-def _named_outputs(program: Program, outputs: Any) -> Tensors:
+def named_outputs(program: Program, outputs: Any) -> Tensors:
     names, values = program._lowered.structure.output_names(), pytree.tree_leaves(outputs)
     if len(names) != len(values):
         raise InputError(f"the program gives {len(names)} outputs, but {len(values)} are expected")
@@ -52,7 +54,7 @@ def make(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any]
     inputs = named_inputs(program, args, kwargs)
     if expected is None:
         return Sample(inputs, run(program, inputs))
-    named = _named_outputs(program, expected)
+    named = named_outputs(program, expected)
     for slot in program.signature.results:
         if slot.role == "output" and not _could_be(shape := named[slot.name].shape, slot):
             raise InputError(f"{slot.name} has the shape {list(slot.shape)}, but the expected one has {list(shape)}")
@@ -66,13 +68,7 @@ def _could_be(shape: Sequence[int], slot: Slot) -> bool:
 
 def run(program: Program, inputs: Mapping[str, torch.Tensor]) -> Tensors:
     """Call a program on copies of these inputs. A Python number goes in and comes out as a 0-d tensor."""
-    return _named_outputs(program, program(**arguments(program, inputs)))
-
-
-def outputs(program: Program, sample: Sample) -> Any:
-    """The sample's outputs in the model's own structure."""
-    known, structure = {**program._lowered.fixed_outputs, **sample.outputs}, program._lowered.structure
-    return structure.unflatten([known[name] for name in structure.output_names()])
+    return named_outputs(program, program(**arguments(program, inputs)))
 
 
 def arguments(program: Program, inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:

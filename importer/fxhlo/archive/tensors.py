@@ -27,11 +27,10 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
 
 def read(path: Path, dtypes: Mapping[str, torch.dtype]) -> dict[str, torch.Tensor]:
     """`dtypes` tells which tensors are complex128."""
-    return {
-        name: torch.view_as_complex(tensor) if _is_pairs(tensor, dtypes.get(name)) else tensor
-        for name, tensor in load_file(path, backend="pread").items()  # a mapped file could change under a program
-    }
+    stored = load_file(path, backend="pread")  # a mapped file could change under a program
+    return {name: with_dtype(tensor, dtypes.get(name)) for name, tensor in stored.items()}
 
 
-def _is_pairs(tensor: torch.Tensor, dtype: torch.dtype | None) -> bool:
-    return (dtype, tensor.dtype, tensor.shape[-1:]) == (torch.complex128, torch.float64, (2,))
+def with_dtype(stored: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    is_pairs = (dtype, stored.dtype, stored.shape[-1:]) == (torch.complex128, torch.float64, (2,))
+    return torch.view_as_complex(stored) if is_pairs else stored

@@ -8,7 +8,8 @@ from torch import linalg
 from torch.fx import Node
 
 from fxhlo.checking.compare import compare
-from fxhlo.checking.replay import Step, packet_of
+from fxhlo.checking.kinds import packet_of
+from fxhlo.checking.replay import Step
 from fxhlo_maps import schemas
 
 aten = torch.ops.aten
@@ -23,7 +24,7 @@ _ORDERINGS = {aten.topk, aten.sort, aten.argsort, aten.kthvalue, aten.median, at
 def is_as_right(step: Step, result: Node, ours: Mapping[Node, torch.Tensor], limit: float) -> bool:
     """Whether a result that is not eager's is another right one."""
     packet, position = packet_of(step.node), _position(step, result)
-    if packet in _ORDERINGS and (packet is aten.argsort or position == 1):
+    if packet in _ORDERINGS and has_alternatives(step, result):
         return _picks_equal_elements(_arguments(step), ours[result], step.results[result])
     invariants = _INVARIANTS.get(packet, {}).get(position)
     if invariants is None or any(ours[node].shape != x.shape for node, x in step.tensors.items()):
@@ -39,6 +40,29 @@ def is_as_right(step: Step, result: Node, ours: Mapping[Node, torch.Tensor], lim
 def is_a_basis(step: Step, result: Node) -> bool:
     """A float64 run may choose other signs for these vectors, so it says nothing of their rounding."""
     return _INVARIANTS.get(packet_of(step.node), {}).get(_position(step, result)) not in (None, _eigenvalues)
+
+
+def has_alternatives(step: Step, result: Node) -> bool:
+    packet, position = packet_of(step.node), _position(step, result)
+    is_position = packet in _ORDERINGS and (packet is aten.argsort or position == 1)
+    return is_position or position in _INVARIANTS.get(packet, {})
+
+
+def fix_signs(step: Step) -> None:
+    """Turn a float64 run's vectors, in place, to the side that eager's take in the traced dtype.
+
+    Otherwise a free choice would count as rounding, and excuse any result.
+    """
+    bases = [result for result in step.tensors if is_a_basis(step, result)]
+    if not bases:
+        return
+    arguments = _arguments(step)
+    name, matrix = next(iter(arguments.items()))
+    eagers = step.node.target(**{**arguments, name: matrix.to(step.node.args[0].meta["val"].dtype)})
+    for result in bases:
+        vectors, position = step.results[result], _position(step, result)
+        along = -1 if position == 2 and "some" not in arguments else -2  # the vectors of Vh are its rows
+        vectors.mul_((vectors.conj() * eagers[position]).sum(along, keepdim=True).sgn())
 
 
 def _position(step: Step, result: Node) -> int:

@@ -1,5 +1,7 @@
 """`check`: runs each call on both sides, and compares all that it gives."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,20 +11,25 @@ from torch.export import ExportedProgram
 
 from fxhlo import backends, capture, python_state
 from fxhlo.api import import_captured
-from fxhlo.checking import eager, rounding
+from fxhlo.backends import BackendFailure, ProtocolError
+from fxhlo.checking import backward, eager, rounding
 from fxhlo.checking.compare import Difference, compare, type_text
-from fxhlo.checking.explain import Call, Explainer, Key
-from fxhlo.checking.findings import OutputResult
-from fxhlo.checking.replay import random_states
+from fxhlo.checking.findings import Fault, OutputResult
+from fxhlo.checking.probes import called
+from fxhlo.checking.replay import PRECISIONS, random_states
 from fxhlo.checking.report import Report
+from fxhlo.checking.reproducer import Reproducer
+from fxhlo.checking.trial import Key, Subject, Trial
 from fxhlo.exporting import capture_model
+from fxhlo.isolation import Child
 from fxhlo.lower import RANDOM_STATE
 from fxhlo.options import Options
+from fxhlo.pjrt import Device
 from fxhlo.problems import describe
 from fxhlo.program import Program
 from fxhlo.structure import as_call
 from fxhlo.torch_internals import pytree
-from fxhlo_maps.errors import Error, InputError
+from fxhlo_maps.errors import Error
 from fxhlo_maps.hlo import sizes
 
 _LARGEST_WATCHED_BUFFER = 2**20
@@ -37,13 +44,18 @@ def check(
     more_inputs: Sequence[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
     backend: Any = None,
     every_node: bool = False,
+    precision: str | None = None,
+    gradients: bool = False,
+    timeout: float | None = None,
     **options: Any,
 ) -> Report:
     """Import a module, a function or an exported program, run it, and compare what it gives with eager PyTorch.
 
     `more_inputs` holds an (args, kwargs) pair for each further call of the same module. `backend` is what runs it: see
-    `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. The other arguments are
-    those of `fxhlo.export`. Eager runs in the caller's grad mode. The model and its inputs are left as they were.
+    `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. A `precision` says that
+    the hardware multiplies in "bfloat16" or "tf32". `gradients` adds the backward pass. With a `timeout`, the back end
+    runs in a child process, and has that many seconds for each module. The other arguments are those of
+    `fxhlo.export`. Eager runs in the caller's grad mode. The model and its inputs are left as they were.
     """
     if isinstance(model, Program):
         raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
@@ -51,19 +63,38 @@ def check(
     settings = Options(**options)
     if backend is not None and settings.device is not None:
         raise ValueError("give either backend or device, not both")
+    if precision not in (None, "float32", *PRECISIONS):
+        raise ValueError(f'precision must be "bfloat16", "tf32" or "float32", not {precision!r}')
     backend = settings.device if backend is None else backend
-    settings = replace(settings, device=backends.device_for(backend, settings.cache), cache=None)
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
-        captured, model = capture.from_exported(model), model.module()
-    else:
-        captured = capture_model(model, *calls[0], dynamic_shapes)
-    checker = _Checker(model, captured, settings, every_node)
-    with eager.restoring_attributes(model), eager.restoring_values(checker.watched):
+    name = backends.name_of(backend or backends.device_for(None).device.platform)
+    with contextlib.ExitStack() as stack:
+        runner = backend if timeout is None else stack.enter_context(Child(backend or name, timeout, settings.cache))
+        # Eager goes first and raises for bad data, so the module needs no checks that were not asked for.
+        device, checks = backends.device_for(runner, settings.cache), bool(settings.checks)
+        settings = replace(settings, device=device, cache=None, checks=checks)
+        captured, model, function = _capture(model, calls[0], dynamic_shapes, settings, gradients)
+        stack.enter_context(eager.restoring_attributes(model))
+        checker = _Checker(model, function, captured, settings, precision if precision in PRECISIONS else None)
+        stack.enter_context(eager.restoring_values(checker.watched))
         for index, call in enumerate(calls):
-            checker.run(index, *call)
-    return checker.report(backend)
+            if not checker.run(index, *call, every_node):
+                break
+    return replace(checker.report(name), _is_named=not callable(backend))
+
+
+def _capture(
+    model: Any, example: Any, dynamic_shapes: Any, options: Options, gradients: bool
+) -> tuple[capture.Captured, Any, Callable[..., Any]]:
+    """Also gives the model that holds the state, and what to call in eager."""
+    if gradients:
+        captured, step = backward.capture(model, example, dynamic_shapes, options)
+        return captured, model, step
+    if not isinstance(model, ExportedProgram):
+        return capture_model(model, example[0], example[1], dynamic_shapes), model, model
+    if dynamic_shapes is not None:
+        raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
+    module = model.module()
+    return capture.from_exported(model), module, module
 
 
 def _as_call(call: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -73,55 +104,111 @@ def _as_call(call: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 class _Checker:
-    def __init__(self, model: Any, captured: capture.Captured, options: Options, every_node: bool) -> None:
-        self.model, self.structure = model, captured.structure
+    def __init__(
+        self,
+        model: Any,
+        function: Callable[..., Any],
+        captured: capture.Captured,
+        options: Options,
+        precision: str | None,
+    ) -> None:
+        self.model, self.function, self.structure = model, function, captured.structure
         self.program = import_captured(captured, options)
-        self.explainer = Explainer(captured, options, every_node)
+        self.subject = Subject(captured, options, self.program._lowered.template, precision)
         self.signature = self.program.signature
         self.written = {slot.replaces: slot for slot in self.signature.results if slot.replaces}
         # Small buffers are watched too, in case eager writes to one that the module does not.
         small = {name for name, each in eager.buffers_of(model).items() if each.numel() <= _LARGEST_WATCHED_BUFFER}
         state = small | self.signature.state.keys()
-        sources = self.explainer.captured.sources
+        sources = self.subject.captured.sources
         self.watched = {each.name: each.example for each in sources if each.role != "input" and each.name in state}
         self.outputs: list[OutputResult] = []
+        self.faults: list[Fault] = []
+        self.notes: list[str] = []
+        self.examined: tuple[int, Trial] | None = None  # the call with a fault, else the first that was searched
+        self.is_complete = True
+        self._random: set[str] = set()  # the state that earlier calls have left random
 
-    def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        start, our_start, generators = eager.cloned(self._eager_state()), self._our_state(), random_states()
-        # The module goes first: it shares the buffers that it only reads with the model.
-        try:
-            actual = self._call(self.program, args, kwargs, lambda: start | self._our_state())
-        except InputError as refusal:
-            try:
-                self._call_eager(number, args, kwargs)
-            except Error as failure:
-                raise InputError(f"{refusal}\n{failure}") from failure
-            raise
-        expected = self._call_eager(number, args, kwargs)
+    def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any], every_node: bool) -> bool:
+        """Whether the back end gave results, so that another call can follow."""
+        self.program._runtime.bind(args, kwargs)
+        start, generators = eager.cloned(self._eager_state()), random_states()
+        expected = self._expected(number, args, kwargs, start)
         draws = RANDOM_STATE in self.written or not all(map(torch.equal, generators, random_states()))
-        for name in start.keys() - self.written.keys():
-            if not compare(expected[name, "state"], start[name]).error:
-                del expected[name, "state"]
-        # A Python float is only as exact as the tensors that it was read from, so it is judged by its effects.
-        for name, value in eager.state_of(self.model, self.watched).items():
-            if isinstance(value, float):
-                expected.pop((name, "state"), None)
+        inputs = eager.cloned(self._named_inputs(args, kwargs))
 
-        differences = {key: compare(actual[key], value) for key, value in expected.items()}
-        inputs = self._named_inputs(args, kwargs)
-        call = Call(number, inputs, start, our_start, actual, expected, differences, draws)
-        with torch.no_grad():
-            allowed = self.explainer.allowed(call)
-        for key, value in expected.items():
-            difference = differences[key] if key in allowed else self._compare_random(key, actual[key], value)
-            self.outputs.append(OutputResult(*key, number, type_text(value), difference, allowed.get(key)))
+        def given(source: capture.Source) -> Any:
+            return (inputs if source.role == "input" else start).get(source.name, source.example)
 
-    def _call_eager(self, number: int, args: Any, kwargs: Any) -> dict[Key, Any]:
+        # Each call starts from eager's state, so that it inherits no error.
+        state = {name: x for name, x in start.items() if name in self.signature.state}
+        self.program = self.program.with_weights(state) if number else self.program
+        before, trial = self.program.with_weights({}), Trial(self.subject, given, expected, draws, self._random)
         try:
-            with python_state.without_draws(self.model):
-                return self._call(self.model, args, kwargs, self._eager_state)
+            actual = self._call(
+                functools.partial(called, self.program), args, kwargs, lambda: start | self._our_state()
+            )
+        except BackendFailure as failure:
+            self._examine(number, trial, functools.partial(trial.locate, failure), before, (args, kwargs))
+            return False
+        judge = functools.partial(trial.judge, actual, every_node and not self.faults, not self.faults)
+        self._examine(number, trial, judge, before, (args, kwargs))
+        for key, value in expected.items():
+            is_compared = key in trial.allowed
+            difference = trial.differences[key] if is_compared else self._compare_random(key, actual[key], value)
+            self.outputs.append(OutputResult(*key, number, type_text(value), difference, trial.allowed.get(key)))
+        self._random = {name for name, role in expected.keys() - trial.allowed.keys() if role == "state"}
+        return True
+
+    def _expected(self, number: int, args: Any, kwargs: Any, start: Mapping[str, Any]) -> dict[Key, Any]:
+        """Eager's results. The buffers that the module only reads are put back, since it shares them."""
+        shared = {name: tensor for name, tensor in self.watched.items() if name not in self.written}
+        try:
+            with eager.restoring_values(shared), python_state.without_draws(self.model):
+                expected = self._call(self.function, args, kwargs, lambda: eager.cloned(self._eager_state()))
         except Exception as error:
             raise Error(f"eager PyTorch fails on call {number + 1}: {describe(error)}") from error
+        unchanged = [(name, "state") for name in shared if not compare(expected[name, "state"], start[name]).error]
+        # A Python float is only as exact as the tensors that it was read from, so it is judged by its effects.
+        floats = [
+            (name, "state") for name, x in eager.state_of(self.model, self.watched).items() if isinstance(x, float)
+        ]
+        return {key: value for key, value in expected.items() if key not in (*unchanged, *floats)}
+
+    def _examine(self, number: int, trial: Trial, judge: Callable[[], None], before: Program, call: Any) -> None:
+        faults: list[Fault] = []
+        try:
+            with torch.no_grad(), eager.keeping_generators():
+                judge()
+                faults = trial.search.faults() if trial.search else []
+        except ProtocolError:
+            raise
+        except Exception as error:
+            self.is_complete = False
+            trial.notes.append(f"The nodes could not all be examined: {describe(error)}")
+        if trial.unlocated:
+            whole = self._reproducer(trial, before, call)
+            faults += [replace(fault, reproducer=whole) for fault in trial.unlocated]
+        if trial.search and not self.faults and (faults or not self.examined):
+            self.examined = number, trial
+        self.faults += faults
+        self.notes += [f"In call {number + 1}: {note}" if number else note for note in trial.notes]
+
+    def _reproducer(self, trial: Trial, program: Program, call: Any) -> Reproducer | None:
+        """Of the whole module, with the results that are wrong first."""
+        keys = {
+            (slot.name, "output" if not slot.replaces else "state" if slot.replaces in self.watched else "input"): index
+            for index, slot in enumerate(self.signature.results)
+        }
+        judged = [key for key in trial.expected if key in keys and key not in trial.random]
+        judged.sort(key=lambda key: key not in trial.allowed or trial.differences[key].error <= trial.allowed[key])
+        try:
+            allowed = {key: trial.expectation.loose(trial.positions[key], rounding.MANY).worst for key in judged}
+            expected = [(keys[key], trial.expected[key], allowed[key]) for key in judged]
+            return Reproducer.of_call(program._derived(program._lowered, Device("cpu")), call[0], call[1], expected)
+        except Exception as error:
+            trial.notes.append(f"No reproducer could be made of the whole module: {describe(error)}")
+            return None
 
     def _named_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(self.structure.input_names(), self.structure.flatten(args, kwargs)))
@@ -160,9 +247,10 @@ class _Checker:
             return Difference()
         return rounding.without_values(actual, expected)
 
-    def report(self, backend: Any) -> Report:
-        finder, notes = self.explainer.finder, list(dict.fromkeys(self.explainer.notes))
-        nodes = tuple(finder.nodes) if finder else ()
+    def report(self, backend: str) -> Report:
+        number, trial = self.examined or (0, None)
+        results = trial.search.node_results() if trial and trial.search else {}
+        nodes, notes = tuple(results.values()), list(dict.fromkeys(self.notes))
         if random := [node for node in nodes if node.random]:
             unchecked = ", ".join(dict.fromkeys(output.name for output in self.outputs if output.allowed is None))
             notes.append(
@@ -170,20 +258,27 @@ class _Checker:
                 f"are not eager's. Only shape, dtype and NaN could be compared for {unchecked or 'the draws'}. "
                 f"The nodes that draw none ({len(nodes) - len(random)}) were each compared on eager's inputs."
             )
-        if finder and finder.eager_is_off:
-            node = finder.eager_is_off[0]
+        verdicts = trial.search.finder.verdicts if trial and trial.search else {}
+        if off := next((results[node] for node, verdict in verdicts.items() if verdict.eager_is_off), None):
             notes.append(
-                f"Eager PyTorch itself is off, first at {node.node} ({node.op}, {node.source}): the back end's result "
-                f"is {node.own_error:.1e} from eager's there, and agrees with float64."
+                f"Eager PyTorch itself is off, first at {off.node} ({off.op}, {off.source}): the back end's result "
+                f"is {off.own_error:.1e} from eager's there, and agrees with float64."
             )
+        if coarse := [fault for fault in self.faults if fault.precision]:
+            precision = max((str(fault.precision) for fault in coarse), key=list(PRECISIONS).index)
+            notes.append(
+                f"Reduced precision would explain the difference in {', '.join(fault.ops for fault in coarse)}. If the "
+                f'hardware multiplies in {precision}, check with precision="{precision}" (--precision {precision}).'
+            )
+        if tiny := [fault.ops for fault in self.faults if fault.kind == "wrong" and fault.meets_subnormals]:
+            notes.append(f"The inputs of {', '.join(tiny)} hold subnormal numbers, which the back end may take for 0.")
         return Report(
             outputs=tuple(self.outputs),
-            first_divergence=finder.first if finder else None,
+            faults=tuple(self.faults),
             nodes=nodes,
-            examined_call=self.explainer.examined_call,
+            examined_call=number,
             notes=tuple(notes),
-            backend=backends.name_of(backend or self.program._runtime.device.device.platform),
-            _is_named=not callable(backend),
-            _module=self.program._lowered.module if nodes else None,
-            _reproducer=finder.reproducer if finder else None,
+            backend=backend,
+            is_complete=self.is_complete,
+            _module=self.program._lowered.template if nodes else None,
         )

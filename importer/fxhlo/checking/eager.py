@@ -47,9 +47,12 @@ def restoring_attributes(model: Any) -> Iterator[None]:
 
     No other thread may trace meanwhile, since torch would patch the model's layers and tell it that it is compiling.
     """
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with one_trace_at_a_time(), torch.random.fork_rng(gpus), python_state.unchanged(model):
+    with one_trace_at_a_time(), keeping_generators(), python_state.unchanged(model):
         yield
+
+
+def keeping_generators() -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
 
 
 @contextlib.contextmanager

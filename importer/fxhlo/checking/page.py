@@ -19,13 +19,12 @@ _LONGEST_LISTING = 60  # lines of StableHLO for one node
 
 def contents(report: "Report") -> dict[str, Any]:
     listings = _stablehlo_by_node(report._module) if report._module is not None else {}
-    fault = report.first_divergence
-    culprit = fault and (fault.inside or (fault.node,))[0]
     sources: dict[str, dict[int, str]] = defaultdict(dict)
+    inner = {each.inside[0]: each for fault in reversed(report.faults) for each in fault.nodes[:1] if each.inside}
     nodes = []
     for node in report.nodes:
-        # A branch or a loop that holds the culprit shows the culprit's line.
-        place = fault if fault and node.node == culprit else node
+        # A branch or a loop that holds a fault shows the fault's line.
+        place = inner.get(node.node, node)
         if place.line not in sources[place.file] or place.line + _CONTEXT_LINES not in sources[place.file]:
             sources[place.file] |= _source_around(place.file, place.line, place.code)
         listing = listings.get(node.node, [])
@@ -46,8 +45,12 @@ def contents(report: "Report") -> dict[str, Any]:
                 + (" · values not compared" if node.allowed is None else ""),
             }
         )
-    position = next((index for index, node in enumerate(nodes) if node["name"] == culprit), None)
-    return {"data": {"nodes": nodes, "sources": sources, "culprit": position}}
+    positions = {node["name"]: index for index, node in enumerate(nodes)}
+    faults = [
+        positions.get((*fault.nodes[0].inside, fault.nodes[0].node)[0]) if fault.nodes else None
+        for fault in report.faults
+    ]
+    return {"data": {"nodes": nodes, "sources": sources, "faults": faults}}
 
 
 def _finite(error: float) -> float | None:
@@ -69,10 +72,7 @@ def _stablehlo_by_node(module: Any) -> dict[str, list[str]]:
     listings: dict[str, list[str]] = defaultdict(list)
     state = ir.AsmState(main)
     for operation in main.regions[0].blocks[0].operations:
-        location, name = operation.location, None
-        while isinstance(location, ir.NameLoc):  # the module path, then the node
-            location, name = location.child_loc, location.name_str
-        if name:
+        if name := modules.node_of(operation):
             text = _Text()
             operation.print(state, text)
             listings[name] += re.sub(r'(dense<"0x\w{16})\w+', r"\1...", "".join(text)).splitlines()

@@ -1,38 +1,56 @@
-"""Runs a prepared graph in eager PyTorch, one node at a time, keeping only the values that are still needed."""
+"""Runs part of a prepared graph in eager PyTorch, a node at a time, keeping only the values that are still needed."""
 
 import functools
-import operator
+import math
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxhlo import graphs, passes
-from fxhlo.checking.compare import wide_dtype
+from fxhlo.checking import kinds
+from fxhlo.checking.compare import is_inexact, wide_dtype
 from fxhlo.decompose import Lowerings
 from fxhlo.graphs import leaves, map_leaves
+from fxhlo_maps import hlo, schemas
 from fxhlo_maps.hlo import TensorType, sizes
+from fxhlo_maps.hlo.dtypes import NARROWER
 
 aten = torch.ops.aten
 
+# The significant bits that such hardware keeps of a product's float32 operands.
+PRECISIONS = {"tf32": 11, "bfloat16": 8}
 # What these mean depends on the dtype, so float64 would compute something else.
 _BOUND_TO_DTYPE = {aten.view.dtype, aten.view_copy.dtype, aten.nan_to_num.default, aten.nextafter.default}
-_UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
-_UNINITIALIZED |= {aten.new_empty, aten.new_empty_strided}
+_LARGEST_SHAKEN_WEIGHT = 2**22
 
 Sizes = dict[sympy.Symbol, Any]
 BodyWatcher = Callable[[Graph, Sequence[Any]], None]
 
 
-def packet_of(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
+@dataclass(frozen=True)
+class Eager:
+    """What all the replays of one program share."""
+
+    lowerings: Lowerings
+    products: Collection[str] = ()  # the nodes whose lowering has a matrix product or a convolution
+    precision: str | None = None
+    drawing: set[Node] = field(default_factory=set)  # the nodes that were seen to draw random numbers
+    bodies: dict[GraphModule, Graph] = field(default_factory=dict)
+
+    def stored(self, dtype: torch.dtype) -> torch.dtype:
+        return NARROWER.get(dtype, dtype) if self.lowerings.options.bundle.narrow else dtype
 
 
-def is_uninitialized(node: Node) -> bool:
-    return packet_of(node) in _UNINITIALIZED
+class Exactly(NamedTuple):
+    """Has a replay compute in float64. A `shake` adds that many rounding errors to each op's inputs."""
+
+    shake: int = 0
+    seed: int = 0
 
 
 @dataclass
@@ -49,98 +67,144 @@ class Step:
     def tensors(self) -> dict[Node, torch.Tensor]:
         return {node: value for node, value in self.results.items() if isinstance(value, torch.Tensor)}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def outputs_of(graph: Graph) -> list[Any]:
+    return leaves(graph.output_node().args[0])
+
 
 class Replay:
-    """With `wide`, every op computes in float64. Weights are widened only for the moment of their use."""
+    """Computes what is `wanted` from the `given` values, which win over those that an op gives."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Any], lowerings: Lowerings, known: Sizes, wide: bool = False
+        self,
+        eager: Eager,
+        given: Mapping[Node, Any],
+        wanted: Sequence[Any],
+        known: Sizes,
+        exactly: Exactly | None = None,
+        is_body: bool = False,
     ) -> None:
-        self.graph, self.lowerings, self.wide = graph, lowerings, wide
+        self.eager, self.given, self.wanted, self.exactly, self.is_body = eager, given, wanted, exactly, is_body
         self.sizes = dict(known)
         self.values: dict[Node, Any] = {}
-        for node, value in zip(graphs.placeholders(graph), inputs, strict=True):
+        self._kept = {leaf for leaf in wanted if isinstance(leaf, Node)}
+        self._needed, pending = set(self._kept), list(self._kept)
+        while pending:
+            node = pending.pop()
+            new = set() if node in given else {*node.all_input_nodes} - self._needed
+            self._needed |= new
+            pending += new
+        for node in filter(given.__contains__, self._needed):
+            self._keep(node, given[node])
+        self._order = sorted(node for node in self._needed if node not in given and not kinds.is_item(node))
+        self._last_use = {source: node for node in self._order for source in node.all_input_nodes}
+
+    def learn_sizes(self) -> None:
+        """From all that is given, needed or not."""
+        for node, value in self.given.items():
             self._keep(node, value)
-        # The last op that reads each node. Nodes that no output depends on are not here.
-        self.last_use: dict[Node, Node] = {}
-        for node in reversed(graph.nodes):
-            if node.op == "output" or node in self.last_use:
-                for source in node.all_input_nodes:
-                    self.last_use.setdefault(source, node)
-        self.output_nodes: list[Any] = [
-            leaf if isinstance(leaf, Node) else None for leaf in leaves(graph.output_node().args[0])
-        ]
-        self._bodies: dict[GraphModule, Graph] = {}
 
     def steps(self) -> Iterator[Step]:
-        for node in filter(self.last_use.__contains__, self.graph.nodes):
+        for node in self._order:
             if node.op == "get_attr":
                 self.values[node] = graphs.attribute(node)
-            elif node.op == "call_function" and node.target is not operator.getitem:
-                inputs = {source: self.values[source] for source in node.all_input_nodes}
-                before = random_states()
-                results = self.items(node, self.run(node, inputs, self.wide))
-                for each, value in results.items():
-                    if not isinstance(value, list | tuple):
-                        self._keep(each, value)
-                for source in inputs:
-                    if self.last_use[source] is node:
-                        del self.values[source]
-                yield Step(node, inputs, results, not all(map(torch.equal, before, random_states())))
-
-    def outputs(self) -> list[Any]:
-        """Call this after the last step."""
-        return leaves(self._arguments(self.graph.output_node().args[0], self.values))
+                continue
+            inputs = {source: self.values[source] for source in node.all_input_nodes}
+            results = self._items(node, self._seeded(node, inputs))
+            for each, value in results.items():
+                if each not in self.given and (each in self._kept or not isinstance(value, list | tuple)):
+                    self._keep(each, value)
+            for source in inputs:
+                if self._last_use[source] is node and source not in self._kept:
+                    del self.values[source]
+            yield Step(node, inputs, results, node in self.eager.drawing)
 
     def finish(self) -> list[Any]:
         for _ in self.steps():
             pass
         return self.outputs()
 
-    def depend_on_draws(self, random: Collection[Node]) -> list[bool]:
-        """Run to the end, and say of each output whether it follows from random numbers or from these inputs."""
-        found = set(random)
-        for step in self.steps():
-            if step.draws or not found.isdisjoint(step.inputs):
-                found.update(step.results)
-        return [node in found for node in self.output_nodes]
+    def outputs(self) -> list[Any]:
+        """Call this after the last step."""
+        return self._arguments(list(self.wanted), self.values)
 
-    def items(self, node: Node, result: Any) -> dict[Node, Any]:
+    def _items(self, node: Node, result: Any) -> dict[Node, Any]:
         found = {node: result}
         for user in node.users:
-            if user.target is operator.getitem and user in self.last_use:
-                found |= self.items(user, result[user.args[1]])
+            if kinds.is_item(user) and user in self._needed:
+                found |= self._items(user, result[user.args[1]])
         return found
 
-    def run(self, node: Node, inputs: Mapping[Node, Any], wide: bool, watch: BodyWatcher | None = None) -> Any:
+    def _seeded(self, node: Node, inputs: Mapping[Node, Any]) -> Any:
+        """A node draws the same numbers in every replay, though not in each run of a loop's body."""
+        if not self.is_body:
+            seed_generators(_number_of(node))
+        before = random_states()
+        result = self.run(node, inputs)
+        if not all(map(torch.equal, before, random_states())):
+            self.eager.drawing.add(node)
+        return result
+
+    def run(self, node: Node, inputs: Mapping[Node, Any], watch: BodyWatcher | None = None) -> Any:
         """One op on these inputs. `watch` is told of each call of a branch or a loop body."""
-        args, kwargs = self._arguments((node.args, node.kwargs), inputs)
-        if wide and node.target in _BOUND_TO_DTYPE:
-            args = self._narrowed(node, inputs)
-        elif wide:
-            args, kwargs = map_leaves(_widened, (args, kwargs))
+        if self.exactly is None or node.target in _BOUND_TO_DTYPE or node in self.eager.drawing:
+            traced = {source: _as_traced(source, x) for source, x in inputs.items()} if self.exactly else inputs
+            return self._call(node, self._arguments((node.args, node.kwargs), traced), None, watch)
+        terms = _terms(node, inputs)
+        varied = {source: self._varied(node, terms, source, value) for source, value in inputs.items()}
+        arguments = self._arguments((node.args, node.kwargs), varied)
+        try:
+            return self._call(node, map_leaves(_widened, arguments), self.exactly, watch)
+        except RuntimeError:  # it has no float64 kernel
+            return self._call(node, map_leaves(functools.partial(_widened, bits=32), arguments), None, watch)
 
+    def _call(self, node: Node, arguments: Any, exactly: Exactly | None, watch: BodyWatcher | None) -> Any:
         def callable_body(leaf: Any) -> Any:
-            return functools.partial(self._body, leaf, wide, watch) if isinstance(leaf, GraphModule) else leaf
+            return functools.partial(self._body, leaf, exactly, watch) if isinstance(leaf, GraphModule) else leaf
 
-        args = map_leaves(callable_body, args)
-        if packet_of(node) is aten.view and isinstance(args[1], list | tuple):
+        args, kwargs = map_leaves(callable_body, arguments)
+        if kinds.packet_of(node) is aten.view and isinstance(args[1], list | tuple):
             return args[0].reshape(args[1])  # without its in-place ops, the graph may give other strides
         result = node.target(*args, **kwargs)
-        return result.zero_() if is_uninitialized(node) else result
+        return result.zero_() if kinds.is_uninitialized(node) else result
 
-    def _narrowed(self, node: Node, inputs: Mapping[Node, Any]) -> Any:
-        traced = {source: value.to(source.meta["val"].dtype) for source, value in inputs.items()}
-        return self._arguments(node.args, traced)
+    def _varied(self, node: Node, terms: int, source: Node, value: Any) -> Any:
+        """A right op gives the exact result for inputs that are a few roundings off, and more if it adds many up."""
+        assert self.exactly is not None
+        if not (isinstance(value, torch.Tensor) and is_inexact(value.dtype)) or schemas.returns_view(node.target):
+            return value
+        dtype, amount = self.eager.stored(source.meta.get("val", value).dtype), 0.0
+        if self.eager.precision and node.name in self.eager.products and dtype.to_real() == torch.float32:
+            bits = PRECISIONS[self.eager.precision]
+            value, amount = _rounded(value, bits) if not self.exactly.shake else value, 2.0**-bits
+        if not self.exactly.shake or (source.op == "placeholder" and value.numel() > _LARGEST_SHAKEN_WEIGHT):
+            return value
+        epsilon = torch.finfo(hlo.widened(dtype)).eps
+        amount += epsilon * (max(2, math.sqrt(terms) / 4) if terms else 1)
+        amount += 0 if source in self.given else torch.finfo(dtype).eps / 2
+        generator = torch.Generator().manual_seed(_number_of(node) + _number_of(source) + self.exactly.seed)
+        noise = torch.empty(value.shape, dtype=torch.float64).uniform_(-1, 1, generator=generator).to(value.device)
+        errors = noise * amount
+        if terms and value.dim() and value.numel() and source is node.all_input_nodes[0]:
+            # In a sum of equal terms the roundings all go one way, and so do not cancel.
+            is_level = ((value - value[..., :1]).abs() <= value.abs() / 1024).all(-1, keepdim=True)
+            errors += is_level * (noise + 1) * (epsilon * terms / 8) * (value.shape[-1] > 1)
+        return _widened(value) * errors.mul_(self.exactly.shake).add_(1)
 
-    def _body(self, module: GraphModule, wide: bool, watch: BodyWatcher | None, *inputs: Any) -> Any:
-        if module not in self._bodies:
-            self._bodies[module] = passes.prepare(module.graph, self.lowerings).graph
-        graph = self._bodies[module]
+    def _body(self, module: GraphModule, exactly: Exactly | None, watch: BodyWatcher | None, *inputs: Any) -> Any:
+        if module not in self.eager.bodies:
+            self.eager.bodies[module] = passes.prepare(module.graph, self.eager.lowerings).graph
+        graph = self.eager.bodies[module]
         if watch:
             watch(graph, inputs)
-        outputs = Replay(graph, inputs, self.lowerings, self.sizes, wide).finish()
-        outputs = map_leaves(_widened, outputs) if wide else outputs
+        given = dict(zip(graphs.placeholders(graph), inputs, strict=True))
+        replay = Replay(self.eager, given, outputs_of(graph), self.sizes, exactly, is_body=True)
+        replay.learn_sizes()
+        outputs = map_leaves(_widened, replay.finish()) if exactly else replay.finish()
         return tuple(outputs) if isinstance(graph.output_node().args[0], list | tuple) else outputs[0]
 
     def _arguments(self, nest: Any, values: Mapping[Node, Any]) -> Any:
@@ -162,10 +226,44 @@ class Replay:
                 self.sizes[linear.symbol] = (actual - linear.offset) // linear.scale
 
 
-def _widened(leaf: Any) -> Any:
+def _number_of(node: Node) -> int:
+    return zlib.crc32(node.name.encode())
+
+
+def _terms(node: Node, inputs: Mapping[Node, Any]) -> int:
+    """About how many numbers go into one element of the result, or 0 for an op that works element by element."""
+    tensors = [each for each in inputs.values() if isinstance(each, torch.Tensor)]
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()) or not tensors:
+        return 0
+    kind = leaves(graphs.result_type(node))[0]
+    results = math.prod(kind.shape) if isinstance(kind, TensorType) and sizes.is_static(kind.shape) else math.inf
+    last_axes = (each.shape[-1] for each in tensors if each.dim())
+    return max(1, *last_axes, int(tensors[0].numel() // max(results, 1)))
+
+
+def _rounded(value: torch.Tensor, bits: int) -> torch.Tensor:
+    if value.is_complex():
+        return torch.complex(_rounded(value.real, bits), _rounded(value.imag, bits))
+    fraction, exponent = value.double().frexp()
+    return (fraction * 2**bits).round() * (exponent - bits).double().exp2()
+
+
+def _as_traced(source: Node, value: Any) -> Any:
+    return value.to(source.meta["val"].dtype) if kinds.is_float(source) else value
+
+
+def _widened(leaf: Any, bits: int = 64) -> Any:
     if isinstance(leaf, torch.Tensor):
-        return leaf.to(wide_dtype(leaf.dtype))
-    return wide_dtype(leaf) if isinstance(leaf, torch.dtype) else leaf
+        return leaf.to(_widened(leaf.dtype, bits))
+    if not (isinstance(leaf, torch.dtype) and is_inexact(leaf)):
+        return leaf
+    return wide_dtype(leaf) if bits == 64 else NARROWER[wide_dtype(leaf)]
+
+
+def seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def random_states() -> list[torch.Tensor]:

@@ -1,16 +1,17 @@
 """What a check found, as text, JSON and HTML."""
 
+import contextlib
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+import textwrap
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fxhlo import rendering
-from fxhlo.checking import page
-from fxhlo.checking.findings import NodeResult, OutputResult
-from fxhlo.checking.reproducer import Reproducer
+from fxhlo.checking import page, reproducer
+from fxhlo.checking.findings import Fault, NodeResult, OutputResult
 from fxhlo_maps.errors import Error
 
 
@@ -19,18 +20,22 @@ class Report:
     """Made by `fxhlo.check`. It is true if the check passed."""
 
     outputs: tuple[OutputResult, ...]
-    first_divergence: NodeResult | None
+    faults: tuple[Fault, ...]
     nodes: tuple[NodeResult, ...]  # empty unless the nodes were examined
     examined_call: int  # the call that `nodes` describes
     notes: tuple[str, ...]
     backend: str
+    is_complete: bool = True  # False if the nodes had to be examined, and could not be
     _is_named: bool = True  # whether `backend` is enough to find the back end again
     _module: Any = None
-    _reproducer: Reproducer | None = None
 
     @property
     def ok(self) -> bool:
-        return self.first_divergence is None and all(output.ok for output in self.outputs)
+        return self.is_complete and not self.faults and all(output.ok for output in self.outputs)
+
+    @property
+    def first_divergence(self) -> NodeResult | None:
+        return next((fault.nodes[0] for fault in self.faults if fault.nodes), None)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -39,10 +44,8 @@ class Report:
         rows = self._rows()
         widths = [max(map(len, column)) for column in zip(*rows)]
         table = ["  " + "  ".join(cell.ljust(n) for cell, n in zip(row, widths) if n).rstrip() for row in rows]
-        sections = [f"{'PASS' if self.ok else 'FAIL'}: {self._headline()}", "\n".join(table)]
-        if self.first_divergence:
-            lines = [f"  {line}" for line in str(self.first_divergence).splitlines()]
-            sections.append("\n".join([f"First node at fault{self._in_call(self.examined_call)}:", *lines]))
+        sections = [f"{'PASS' if self.ok else 'FAIL'}: {self._headline()}", *["\n".join(table)] * bool(self.outputs)]
+        sections += [f"{title}:\n{textwrap.indent(str(fault), '  ')}" for title, fault in self._titled_faults()]
         return "\n\n".join([*sections, *self._remarks()])
 
     __repr__ = __str__
@@ -60,26 +63,54 @@ class Report:
         def node(result: NodeResult) -> dict[str, Any]:
             return asdict(result) | {"source": result.source, "own_error": result.own_error}
 
+        def fault(found: Fault) -> dict[str, Any]:
+            fields = asdict(replace(found, nodes=(), reproducer=None)) | {"nodes": list(map(node, found.nodes))}
+            return {name: value for name, value in fields.items() if name != "reproducer"}
+
         findings = {
             "ok": self.ok,
             "backend": self.backend,
             "outputs": [asdict(output) | {"error": output.error, "ok": output.ok} for output in self.outputs],
             "first_divergence": self.first_divergence and node(self.first_divergence),
+            "faults": list(map(fault, self.faults)),
+            "is_complete": self.is_complete,
             "notes": self.notes,
             "examined_call": self.examined_call,
             "nodes": list(map(node, self.nodes)),
         }
         return json.dumps(_plain(findings), indent=2)
 
-    def write_reproducer(self, folder: str | os.PathLike[str]) -> None:
-        """Write the first faulty op alone: op.mlir, inputs.npz, expected.npy, and reproduce.py, which runs them."""
-        if self._reproducer is None:
+    def write_reproducer(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each fault alone: the first in this folder, the others in `fault_2` and so on. Gives the folders."""
+        faults = {number: fault for number, fault in enumerate(self.faults, 1) if fault.reproducer}
+        if not faults:
             raise Error("no node is at fault, so there is nothing to reproduce")
-        self._reproducer.write(Path(folder), self.backend if self._is_named else None)
+        for earlier in Path(folder).glob("fault_[0-9]*"):
+            reproducer.clear(earlier)
+            with contextlib.suppress(OSError):  # the user has put something there
+                earlier.rmdir()
+        folders = [Path(folder) / (f"fault_{number}" if number > min(faults) else "") for number in faults]
+        for fault, place in zip(faults.values(), folders):
+            title = fault.ops + (f" at {fault.nodes[0].source or fault.nodes[0].node}" if fault.nodes else "")
+            fault.reproducer.write(place, title, self.backend if self._is_named else None)
+        return folders
+
+    def _titled_faults(self) -> list[tuple[str, Fault]]:
+        call = self._in_call(self.examined_call)
+        if len(self.faults) == 1 and self.faults[0].together == 1:
+            return [(f"First node at fault{call}", self.faults[0])]
+        return [
+            (f"Fault {number} of {len(self.faults)}{call}: {fault.headline(self.backend)}", fault)
+            for number, fault in enumerate(self.faults, 1)
+        ]
 
     def _headline(self) -> str:
-        if fault := self.first_divergence:
-            return f"{fault.op} on {self.backend} differs from eager PyTorch"
+        if self.faults:
+            more = len(self.faults) - 1
+            others = f", and {more} more fault{'s' * (more > 1)} follow{'s' * (more == 1)}" * bool(more)
+            return self.faults[0].headline(self.backend) + others
+        if not self.is_complete and all(output.ok for output in self.outputs):
+            return f"the outputs on {self.backend} cannot show every fault, and the nodes could not be examined"
         if not self.ok:
             wrong = sum(not output.ok for output in self.outputs)
             return f"{wrong} of {len(self.outputs)} results on {self.backend} differ from eager PyTorch"
@@ -87,7 +118,7 @@ class Report:
         return f"the module on {self.backend} matches eager PyTorch{but}"
 
     def _in_call(self, call: int) -> str:
-        return f" in call {call + 1}" if any(output.call for output in self.outputs) else ""
+        return f" in call {call + 1}" if call or any(output.call for output in self.outputs) else ""
 
     def _rows(self) -> list[tuple[str, ...]]:
         """The table of outputs, under its headings."""
@@ -99,7 +130,7 @@ class Report:
                 (
                     "ok" if output.ok else "FAIL",
                     str(output.call + 1) * several,
-                    output.name + {"state": " (state)", "input": " (written input)"}.get(output.role, ""),
+                    output.label,
                     output.type,
                     *(("random", "", "") if output.allowed is None else (f"{x:.1e}" if x else "0" for x in figures)),
                     "" if output.ok else str(output.difference),

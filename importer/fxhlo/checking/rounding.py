@@ -1,7 +1,8 @@
-"""Tells rounding from a wrong result. Every limit here bounds a `Difference.error`."""
+"""Tells rounding from a wrong result. Every limit here bounds a `Difference.error`, and follows from eager alone."""
 
-import contextlib
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,47 +10,112 @@ from torch.fx import Node
 
 from fxhlo.checking import alternatives
 from fxhlo.checking.compare import Difference, compare, distance, is_inexact, type_text, wide_dtype
-from fxhlo.checking.replay import Replay, Step, is_uninitialized
-from fxhlo_maps import hlo
-from fxhlo_maps.hlo.dtypes import NARROWER
+from fxhlo.checking.replay import Eager, Exactly, Replay, Sizes, Step
 
+# Errors that need no explaining, in epsilons: at first sight, in a few ops, and in a model whose ops are all right.
+FEW, SEVERAL, MANY = 8, 32, 100
 # Two right computations seldom differ in their own rounding errors by more than this factor.
-_LEEWAY = 4
-# Eager is worth a remark where it is this many times the tolerance from a result that float64 vouches for.
-_FAR = 32
+LEEWAY = 4
+_SHAKES = 3
+# An error that is this many times another is not of its kind.
+FAR = 32
 
 
-def _tolerance(dtype: torch.dtype, steps: int) -> float:
-    """The error that needs no explaining: this many times float32's epsilon, or one epsilon of a narrower float."""
+class Allowance(NamedTuple):
+    """A few noisy elements must not excuse all the others, so the mean error has a limit of its own."""
+
+    worst: float
+    mean: float
+
+    def of(self, difference: Difference) -> float:
+        """The error that is allowed. Where the mean's limit is the nearer, it shrinks in proportion."""
+        return min(self.worst, self.mean * (difference.error / difference.mean)) if difference.mean else self.worst
+
+    def covers(self, difference: Difference) -> bool:
+        return difference.error <= self.of(difference)
+
+
+def allowance(tolerance: float, *noises: Difference) -> Allowance:
+    largest = _largest(noises)
+    return Allowance(tolerance + LEEWAY * largest.error, tolerance + LEEWAY * largest.mean)
+
+
+def _largest(noises: Sequence[Difference]) -> Difference:
+    return Difference(max((x.error for x in noises), default=0), mean=max((x.mean for x in noises), default=0))
+
+
+def dtype_of(value: Any) -> torch.dtype:
+    return torch.float32 if isinstance(value, float) else getattr(value, "dtype", torch.int64)
+
+
+def tolerance(dtype: torch.dtype, epsilons: int) -> float:
+    """That many of float32's, or one of a narrower float's."""
     if not is_inexact(dtype):
         return 0.0
     info = torch.finfo(dtype)
     # Nothing wider can vouch for float64, so it gets room instead.
-    return info.eps if info.bits < 32 else steps * info.eps * (1 if info.bits == 32 else 2**10)
+    return info.eps if info.bits < 32 else epsilons * info.eps * (1 if info.bits == 32 else 2**10)
 
 
-def output_tolerance(value: Any) -> float:
-    return _tolerance(torch.float32 if isinstance(value, float) else getattr(value, "dtype", torch.int64), 100)
-
-
-def noise(value: Any, reference: Any) -> Difference:
-    """How far a value is from a reference of any dtype, where both are finite."""
-    if isinstance(value, float) and isinstance(reference, float):
-        value, reference = (torch.tensor(each, dtype=torch.float64) for each in (value, reference))
-    if not (isinstance(value, torch.Tensor) and isinstance(reference, torch.Tensor) and value.shape == reference.shape):
+def noise(a: Any, b: Any, expected: Any) -> Difference:
+    """How far two computations of the expected value are apart where both are finite, measured as its errors are."""
+    a, b, expected = (torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else x for x in (a, b, expected))
+    if not all(isinstance(x, torch.Tensor) and x.shape == getattr(expected, "shape", None) for x in (a, b, expected)):
         return Difference()
-    return distance(value, reference, finite_only=True)
+    if b is not expected and is_inexact(expected.dtype):
+        wide = wide_dtype(expected.dtype)
+        a, b = expected.to(wide) + (a.to(wide) - b.to(wide)), expected
+    return distance(a, b, finite_only=True)
 
 
-def with_noise(limit: float, difference: Difference, *noises: Difference) -> float:
-    """The error that these noises excuse in this difference.
+class Expectation:
+    """What eager computes from some given values, and how far from that a right back end may come out."""
 
-    A few noisy elements must not excuse all the others, so the mean error has its own limit. Where that one is the
-    nearer, the result shrinks in proportion.
-    """
-    worst = limit + _LEEWAY * sum(each.error for each in noises)
-    mean = limit + _LEEWAY * sum(each.mean for each in noises)
-    return min(worst, mean * (difference.error / difference.mean)) if difference.mean else worst
+    def __init__(
+        self, eager: Eager, given: Mapping[Node, Any], wanted: Sequence[Any], sizes: Sizes, values: Any = None
+    ) -> None:
+        self._replay = functools.partial(Replay, eager, given, wanted, sizes)
+        self._eager = eager
+        self.values: list[Any] = self._replay().finish() if values is None else values
+
+    @functools.cached_property
+    def exact(self) -> list[Any]:
+        return self._exactly(Exactly())
+
+    def tolerance(self, index: int, epsilons: int) -> float:
+        return tolerance(self._eager.stored(dtype_of(self.values[index])), epsilons)
+
+    def tight(self, index: int, epsilons: int) -> Allowance:
+        """From eager's own distance to a float64 run. Integers get none."""
+        least = self.tolerance(index, epsilons)
+        return allowance(least, *[self._eagers[index]] * bool(least))
+
+    def loose(self, index: int, epsilons: int) -> Allowance:
+        """Eager may be close by luck where terms cancel. So this also covers what other rounding errors would do."""
+        return allowance(self.tolerance(index, epsilons), self._eagers[index], self._shaken[index])
+
+    @functools.cached_property
+    def _eagers(self) -> list[Difference]:
+        return list(map(noise, self.exact, self.values, self.values))
+
+    @functools.cached_property
+    def _shaken(self) -> list[Difference]:
+        """Comparing two shakes of one direction leaves out the jump of an op such as `floor` at a whole number."""
+        runs = [
+            list(map(noise, self._exactly(Exactly(1, seed)), self._exactly(Exactly(2, seed)), self.values))
+            for seed in range(_SHAKES)
+        ]
+        return list(map(_largest, zip(*runs)))
+
+    def _exactly(self, how: Exactly) -> list[Any]:
+        """A run that fails excuses nothing: some op has no float64 kernel, or refuses shaken inputs."""
+        replay = self._replay(how)
+        try:
+            for step in replay.steps():
+                alternatives.fix_signs(step)
+        except (RuntimeError, IndexError):
+            return list(itertools.repeat(None, len(self.values)))
+        return replay.outputs()
 
 
 class Verdict(NamedTuple):
@@ -63,11 +129,6 @@ class Verdict(NamedTuple):
         return self.difference.error > (self.allowed or 0)
 
 
-def is_determined(step: Step) -> bool:
-    """Whether the op's inputs decide its results."""
-    return not (step.draws or is_uninitialized(step.node))
-
-
 def without_values(actual: Any, expected: Any) -> Difference:
     """All that can be said of values that may rightly differ: their type, and that NaN does not come from nowhere."""
     is_wrong = type_text(actual) != type_text(expected) or (_has_nan(actual) and not _has_nan(expected))
@@ -78,48 +139,24 @@ def _has_nan(value: Any) -> bool:
     return isinstance(value, torch.Tensor | float) and bool(torch.as_tensor(value).isnan().any())
 
 
-def judge(replay: Replay, step: Step, result: Node, ours: Mapping[Node, torch.Tensor]) -> Verdict:
-    """One of a node's results, computed from eager's inputs. Dearer tests follow only where cheaper ones fail."""
-    expected = step.results[result]
-    if not is_determined(step):
-        is_junk = is_uninitialized(step.node) and type_text(ours[result]) == type_text(expected)
-        return Verdict(Difference() if is_junk else without_values(ours[result], expected), None)
-    dtype = NARROWER.get(expected.dtype, expected.dtype) if replay.lowerings.options.bundle.narrow else expected.dtype
-    difference, limit = compare(ours[result], expected), _tolerance(dtype, 32)
-    if difference.error <= limit or difference.mismatch:
-        return Verdict(difference, limit)
-    if alternatives.is_as_right(step, result, ours, limit):
-        return Verdict(Difference(), limit, is_alternative=True)
-    if not is_inexact(dtype) or alternatives.is_a_basis(step, result):
-        return Verdict(difference, limit)
+def judge(eager: Eager, sizes: Sizes, step: Step, ours: Mapping[Node, torch.Tensor]) -> dict[Node, Verdict]:
+    """Each result of one op, computed from the step's inputs. Dearer tests follow only where cheaper ones fail."""
+    expectation = Expectation(eager, step.inputs, list(step.tensors), sizes, list(step.tensors.values()))
 
-    def exact(change: Callable[[Any], Any] = lambda value: value) -> torch.Tensor:
-        inputs = {source: change(value) for source, value in step.inputs.items()}
-        return replay.items(step.node, replay.run(step.node, inputs, wide=True))[result]
+    def verdict(index: int, result: Node, expected: torch.Tensor) -> Verdict:
+        difference, limit = compare(ours[result], expected), expectation.tolerance(index, SEVERAL)
+        if difference.error <= limit or difference.mismatch:
+            return Verdict(difference, limit)
+        if alternatives.is_as_right(step, result, ours, limit):
+            return Verdict(Difference(), limit, is_alternative=True)
+        if not limit or alternatives.is_a_basis(step, result):
+            return Verdict(difference, limit)
+        allowed, exact = expectation.tight(index, SEVERAL), expectation.exact[index]
+        if exact is not None and exact.shape == expected.shape and distance(ours[result], exact).error <= limit:
+            is_off = difference.error > FAR * limit and not eager.precision
+            return Verdict(difference, max(allowed.of(difference), difference.error), eager_is_off=is_off)
+        if not allowed.covers(difference):
+            allowed = expectation.loose(index, SEVERAL)
+        return Verdict(difference, allowed.of(difference))
 
-    allowed = limit
-    with contextlib.suppress(RuntimeError):  # the op has no float64 kernel, or refuses shaken inputs
-        reference = exact()
-        eagers = noise(expected, reference)
-        allowed = with_noise(limit, difference, eagers)
-        if reference.shape == expected.shape and distance(ours[result], reference).error <= limit:
-            return Verdict(difference, max(allowed, difference.error), eager_is_off=difference.error > _FAR * limit)
-        if difference.error > allowed:
-            # Eager may be close by luck where terms cancel. So see what a rounding error in each input would do.
-            # Comparing two shakes of one direction leaves out the jump of an op such as floor.
-            epsilon = torch.finfo(hlo.widened(dtype)).eps
-            shaken = noise(exact(_shaker(epsilon)), exact(_shaker(2 * epsilon)))
-            allowed = with_noise(limit, difference, eagers, shaken)
-    return Verdict(difference, allowed)
-
-
-def _shaker(amount: float) -> Callable[[Any], Any]:
-    generator = torch.Generator().manual_seed(0)
-
-    def shake(value: Any) -> Any:
-        if not (isinstance(value, torch.Tensor) and is_inexact(value.dtype)):
-            return value
-        factors = torch.empty(value.shape, dtype=torch.float64).uniform_(1 - amount, 1 + amount, generator=generator)
-        return value.to(wide_dtype(value.dtype)) * factors.to(value.device)
-
-    return shake
+    return {result: verdict(index, result, x) for index, (result, x) in enumerate(step.tensors.items())}

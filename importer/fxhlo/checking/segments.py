@@ -139,12 +139,12 @@ class Segment:
         with self.sandbox.active():
             return torch.empty([self.sandbox.number(size) for size in shape], dtype=kind.dtype)
 
-    def program(self, outputs: Sequence[Node]) -> Program:
-        """Call it with `*arguments.values()`."""
+    def program(self, outputs: Sequence[Node], **changes: Any) -> Program:
+        """Call it with `*arguments.values()`. The `changes` are to the options."""
         graph = self.rewriter.graph
         graph.erase_node(self._first)
         graph.output(list(outputs))
         parameters = dict.fromkeys(self.arguments, pytree.tree_structure(0))
         structure = Structure(parameters, len(parameters), pytree.tree_structure([0] * len(outputs)))
         captured = Captured(graph, self.sources, structure, self.facts, model=self.model)
-        return import_captured(captured, replace(self.options, checks=False))
+        return import_captured(captured, replace(self.options, checks=False, **changes))

@@ -1,6 +1,6 @@
 // Users' text reaches the page only through textContent.
 const byId = (id) => document.getElementById(id);
-const { nodes, sources, culprit } = JSON.parse(byId("data").textContent);
+const { nodes, sources, faults } = JSON.parse(byId("data").textContent); // each fault is its first node's position
 const AROUND = 25; // nodes shown on either side of the chosen one
 const LEFT = 64, RIGHT = 20, TOP = 16, BOTTOM = 24;
 let chosen = 0;
@@ -67,7 +67,7 @@ nodes.forEach((node, index) => {
     if (!module.children.has(part)) module.children.set(part, newModule(part, index));
     module = module.children.get(part);
   }
-  module.isCulprit ||= index === culprit;
+  module.isCulprit ||= faults.includes(index);
 });
 
 function drawModule(module, parent) {
@@ -150,4 +150,5 @@ onresize = () => {
 drawModule(root, byId("tree"));
 openModule(root);
 drawPlot();
-choose(culprit ?? 0);
+document.querySelectorAll(".culprit").forEach((table, at) => faults[at] === null || link(table, faults[at]));
+choose(faults.find((index) => index !== null) ?? 0);

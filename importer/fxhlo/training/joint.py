@@ -46,16 +46,30 @@ def capture_training(
     """Its outputs are the loss and the gradients or, after the update by an `optimizer`, the loss alone."""
     parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
     trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
-    step, example = functools.partial(_differentiate, model, trained), as_call(args, kwargs)
+    step = functools.partial(_differentiate, model, trained)
+    return capture_step(model, step, as_call(args, kwargs), dynamic_shapes, options, optimizer)
+
+
+def capture_step(
+    model: torch.nn.Module,
+    step: Callable[..., Any],
+    example: Any,
+    dynamic_shapes: Any,
+    options: Options,
+    optimizer: TracedOptimizer | None = None,
+) -> Captured:
+    """`step` calls the model and differentiates it. For an `optimizer`, it gives the loss and the gradients."""
+    parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
     fidelity.refuse_subclasses(model, example)
 
     def trace(around: Callable[..., Any]) -> Captured:
         joint = JointTrace(model, *example, dynamic_shapes, options)
         with joint.recording() as call:
-            loss, gradients = around(step, *call)
+            outputs = around(step, *call)
             if optimizer:
+                outputs, gradients = outputs
                 optimizer.record_update(joint.recorder, gradients)
-        return joint.captured(loss if optimizer else (loss, gradients))
+        return joint.captured(outputs)
 
     def record(module: torch.nn.Module, args: Any, dynamic_shapes: Any) -> Captured:
         joint = JointTrace(module, args, {}, dynamic_shapes, options)
@@ -63,7 +77,7 @@ def capture_training(
             outputs = places.run(module.forward, *call)
         return joint.captured(outputs)
 
-    route = python_state.Route(trace, record, step, [parameters[name] for name in trained])
+    route = python_state.Route(trace, record, step, [each for each in parameters.values() if each.requires_grad])
     return python_state.capture(model, example, route)
 
 

@@ -66,7 +66,7 @@ def for_runtime(marked: Any, updates: Mapping[int, int]) -> Any:
     whole = modules.clone(marked)
     add_status(whole, updates)
     alone = modules.clone(whole)
-    modules.keep_last_result(alone)
+    modules.keep_result(alone, -1)
     return alone if _COSTLY.isdisjoint(modules.op_counts(alone)) else whole
 
 

@@ -11,7 +11,7 @@ import sympy
 import torch
 from jax.extend.mlir import ir
 
-from fxhlo.refinement import operations_in
+from fxhlo.refinement import operations_in, retype
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.hlo.builder import Builder, Scope, current, run_passes
@@ -108,7 +108,22 @@ def copy_of(operation: Any, operands: Sequence[Value], dtypes: Mapping[torch.dty
     copy = operation.clone(current().scope.end).operation
     for position, operand in enumerate(operands):
         copy.operands[position] = operand.handle
-    for inner in operations_in(copy) if dtypes else ():
+    if dtypes:
+        _retype(copy, dtypes)
+    return list(map(value, copy.results))
+
+
+def change_dtypes(module: Any, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+    """Of every value. Raises MLIRError if an op does not allow it."""
+    inline_composites(module)
+    with editing(module) as builder:
+        _retype(builder.main, dtypes)
+        retype(builder.main)
+    module.operation.verify()
+
+
+def _retype(operation: Any, dtypes: Mapping[torch.dtype, torch.dtype]) -> None:
+    for inner in operations_in(operation):
         arguments = [each for region in inner.regions for each in region.blocks[0].arguments]
         for handle in (*inner.results, *arguments):
             if dtype := dtypes.get(dtype_of(handle)):
@@ -116,7 +131,6 @@ def copy_of(operation: Any, operands: Sequence[Value], dtypes: Mapping[torch.dty
                     wrap(inner, functools.partial(hlo.convert, dtype=dtype))
                 else:
                     handle.set_type(with_dtype(handle.type, dtype))
-    return list(map(value, copy.results))
 
 
 def computed_in(dtypes: Mapping[torch.dtype, torch.dtype], operation: Any, *operands: Value) -> list[Value] | None:

@@ -64,11 +64,11 @@ def test_a_branch_that_export_does_not_take_is_named_and_python_state_is_restore
 
 
 def test_a_fault_that_no_node_shows_still_fails():
-    def bad_at_fusing(module, arrays):
+    def bad_at_two_results(module, arrays):
         results = backends.run(module, arrays)
-        return [results[0] + 1e-3] if len(results) == 1 else results
+        return results[::-1] if len(results) == 2 and b"output.other" in module else results
 
-    report = fxhlo.check(lambda x: x.exp() * x, (torch.randn(5),), backend=bad_at_fusing)
+    report = fxhlo.check(lambda x: {"one": x.exp() * x, "other": -x}, (torch.randn(5),), backend=bad_at_two_results)
     assert not report.ok and report.first_divergence is None
     assert "only the whole module is not" in str(report)
 

@@ -6,8 +6,8 @@ from torch._higher_order_ops import scan, while_loop
 
 import fxhlo
 from faults import FAULTS, WRONG_SIN, Gate, ResNet, Transformer, aten, source_of
-from fxhlo import backends
 from fxhlo.checking import finder
+from young_compilers import Counting
 
 MODELS = {
     "transformer": lambda: (Transformer(), torch.randint(50, (2, 6)), "layers.7.gate"),
@@ -22,19 +22,6 @@ PLANTED = [
     for fault in FAULTS
     for way in ("rules", "decompositions")
 ]
-
-
-class Counting:
-    """XLA, as a callable back end that notes what it is given."""
-
-    def __init__(self):
-        self.modules, self.result_bytes = set(), []
-
-    def __call__(self, module, arrays):
-        results = backends.run(module, arrays)
-        self.modules.add(module)
-        self.result_bytes.append(sum(result.nbytes for result in results))
-        return results
 
 
 @pytest.mark.parametrize(("name", "fault", "way"), PLANTED)
@@ -277,7 +264,7 @@ def test_a_thousand_nodes_take_a_handful_of_compilations():
     backend = Counting()
     report = fxhlo.check(model, (torch.randn(2, 2),), backend=backend, **WRONG_SIN)
     assert (len(report.nodes), report.first_divergence.node) == (1001, "sin")
-    assert len(backend.modules) <= 3
+    assert len(backend.modules) <= 7
 
 
 def test_results_are_held_a_segment_at_a_time(monkeypatch):
@@ -290,7 +277,7 @@ def test_results_are_held_a_segment_at_a_time(monkeypatch):
     whole = fxhlo.check(model, (x,), **WRONG_SIN)
     monkeypatch.setattr(finder, "SEGMENT_BYTES", 3 * x.nbytes)
     pieces = fxhlo.check(model, (x,), backend=backend, **WRONG_SIN)
-    assert max(backend.result_bytes) == 2 * finder.SEGMENT_BYTES
+    assert max(backend.result_bytes) == finder.SEGMENT_BYTES
     assert [node.total_error for node in pieces.nodes] == pytest.approx([node.total_error for node in whole.nodes])
 
 

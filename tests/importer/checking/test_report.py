@@ -14,6 +14,7 @@ import torch
 
 import fxhlo
 from faults import WRONG_SIN, aten
+from young_compilers import lacking
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'é"
 
@@ -128,3 +129,15 @@ def test_the_page_of_a_large_graph_draws_few_elements(report, tmp_path):
     """
     elements, detail = in_browser(page, tmp_path, script)
     assert elements < 1000 and re.match(r"n2\d\d\d:", detail)
+
+
+def test_the_page_shows_every_fault_and_leads_to_it(tmp_path):
+    report = fxhlo.check(Net(), (torch.randn(2, 3),), backend=lacking("exponential"), **WRONG_SIN)
+    script = """
+        document.querySelectorAll(".culprit")[1].click();
+        return [text(".culprit caption"), text(".culprit")[1], text("#fx .fault"), text("#fx .chosen")];
+    """
+    captions, refusal, marked, chosen = in_browser(report.to_html(), tmp_path, script)
+    assert [caption.split(":")[0] for caption in captions] == ["Fault 1 of 2", "Fault 2 of 2"]
+    assert "no kernel for exponential" in refusal
+    assert (marked, chosen) == (["sin = aten.sin.default(mul)", *chosen], ["exp = aten.exp.default(sin)"])

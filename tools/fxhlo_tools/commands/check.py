@@ -10,7 +10,7 @@ from fxhlo_tools.errors import FAILURE, SUCCESS, CommandError, UsageError
 from fxhlo_tools.overwriting import check_writable, is_report
 from fxhlo_tools.terminal import GREEN, RED, Terminal, write_file
 
-SUMMARY = "run a model on XLA, compare it with eager PyTorch, and find the node at fault"
+SUMMARY = "run a model on XLA, compare it with eager PyTorch, and find every fault"
 EXAMPLES = """\
 examples:
   fxhlo check model.pt2
@@ -19,7 +19,7 @@ examples:
   fxhlo check net.py:build --dynamic x:0=batch --at batch=1 --at batch=7
   fxhlo check hf:openai-community/gpt2 --dynamic batch,length --at batch=3,length=40"""
 
-VERDICTS = {r"^PASS\b|^  ok\b": GREEN, r"^ *FAIL\b|^First node at fault.*": RED}
+VERDICTS = {r"^PASS\b|^  ok\b": GREEN, r"^ *FAIL\b|^First node at fault.*|^Fault \d+ of .*": RED}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_backend(parser)
     parser.add_argument("--every-node", action="store_true", help="examine each node even if the outputs agree")
+    parser.add_argument(
+        "--precision", choices=["float32", "tf32", "bfloat16"], help="what the hardware multiplies float32 matrices in"
+    )
+    parser.add_argument("--gradients", action="store_true", help="check the backward pass too")
     group = parser.add_argument_group("findings")
     group.add_argument("--html", metavar="FILE", type=Path, help="write a page to explore; implies --every-node")
     group.add_argument("--json", action="store_true", help="print JSON instead of text")
     group.add_argument(
-        "--reproducer", metavar="DIR", type=Path, help="where the faulty op is written (default: a temporary folder)"
+        "--reproducer", metavar="DIR", type=Path, help="where each fault is written (default: a temporary folder)"
     )
 
 
@@ -52,6 +56,8 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
     model = sources.load(call, terminal)
     if not model.has_example:
         raise UsageError(f"{call.model} holds no example inputs to run; set its example_inputs and save it again")
+    if call.gradients and type(model.module).__name__ == "ExportedProgram":
+        raise UsageError(f"--gradients needs the model itself, and {call.model} is an exported program")
     more_inputs = [*model.more_inputs, *map(model.inputs_at, call.at)]
     with terminal.tracing(f"Checking {call.model}"):
         import fxhlo
@@ -64,6 +70,9 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
             more_inputs=more_inputs,
             backend=backend,
             every_node=call.every_node or call.html is not None,
+            precision=call.precision,
+            gradients=call.gradients,
+            timeout=options.timeout(call),
             **options.from_call(call),
         )
     if call.json:
@@ -72,14 +81,15 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         terminal.print(str(report), VERDICTS)
     if call.html:
         write_file(call.html, report.to_html())
-    if report.first_divergence:
+    if any(fault.reproducer for fault in report.faults):
         folder = call.reproducer or Path(tempfile.mkdtemp(prefix="fxhlo-reproducer-"))
         try:
-            report.write_reproducer(folder)
+            folders = report.write_reproducer(folder)
         except OSError as error:
             raise CommandError(f"cannot write the reproducer to {folder}: {error.strerror}") from error
-        command = ["python", str(folder / "reproduce.py"), *[call.backend] * callable(backend)]
-        terminal.note(f"To run that op alone: {shlex.join(command)}")
+        for each in folders:
+            command = ["python", str(each / "reproduce.py"), *[call.backend] * callable(backend)]
+            terminal.note(f"To run a fault alone: {shlex.join(command)}")
     if model.dynamic and not more_inputs:
         example = ",".join(f"{name}={size + 1}" for name, size in model.dynamic_sizes().items())
         terminal.note(f"Only the example's sizes were run. To try others, add for instance: --at {example}")

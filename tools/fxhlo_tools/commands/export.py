@@ -55,7 +55,7 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         if kept and call.format == "fxhlo":
             from fxhlo.archive import samples
 
-            sample = {"kwargs": samples.arguments(program, kept.inputs), "expected": samples.outputs(program, kept)}
+            sample = {"kwargs": samples.arguments(program, kept.inputs), "expected": kept}
     else:
         model = sources.load(call, terminal)
         if call.sample and not model.has_example:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from fxhlo_tools.terminal import GREEN, RED, Terminal, write_file
 if TYPE_CHECKING:
     import fxhlo
     from fxhlo.archive.samples import Sample
+    from fxhlo.checking.findings import OutputResult
 
 SUMMARY = "run a saved program on inputs from a file, or on its sample"
 EXAMPLES = """\
@@ -24,7 +24,6 @@ examples:
   fxhlo run saved --backend iree"""
 
 VERDICTS = {r"^ok\b": GREEN, r"^FAIL\b": RED}
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.25
 _ELEMENTS_SHOWN = 6
 
 
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         metavar="ERROR",
         type=_tolerance,
-        help="for the sample (default: 0.001, and 0.25 in half precision)",
+        help="for the sample, in place of the verdict that `check` would give",
     )
 
 
@@ -60,31 +59,44 @@ def _tolerance(text: str) -> float:
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
     if call.output:
         _check_output(call)
-    program, sample = _program(call, terminal)
+    with contextlib.ExitStack() as stack:
+        if backend := options.backend(call) or (call.timeout and (call.device or "cpu")):
+            from fxhlo import backends
+            from fxhlo.isolation import Child
+
+            timeout = options.timeout(call)
+            call.device = backends.device_for(
+                stack.enter_context(Child(backend, timeout, call.cache)) if timeout else backend
+            )
+        return _run(*_program(call, terminal), call, terminal)
+
+
+def _run(program: "fxhlo.Program", sample: "Sample | None", call: argparse.Namespace, terminal: Terminal) -> int:
     import fxhlo
     from fxhlo.archive import samples
+    from fxhlo.checking import sample_verdict
     from fxhlo_tools import arrays
 
     names = [slot.name for slot in samples.input_slots(program)]
     if call.inputs:
-        inputs, expected = arrays.read(call.inputs, names), None
-    elif sample:
-        inputs, expected = sample
-    elif names:
+        sample = samples.Sample(arrays.read(call.inputs, names), {})
+    elif names and not sample:
         raise UsageError(f"{call.model} holds no sample, so give --inputs a file that holds {', '.join(names)}")
-    else:
-        inputs, expected = {}, None
+    rows: list[OutputResult] = []
     try:
         with terminal.progress(f"Running {call.model}"):
-            outputs = samples.run(program, inputs)
+            if sample and (sample.outputs or sample.evidence):
+                results, rows = sample_verdict.judge(program, sample, call.tolerance)
+                outputs = {name: tensor for (name, role), tensor in results.items() if role == "output"}
+            else:
+                outputs = samples.run(program, sample.inputs if sample else {})
     except fxhlo.InputError as error:
         raise UsageError(str(error)) from error
     if call.output:
         write_file(call.output, arrays.encode(call.output, outputs))
-    if expected:
-        dtypes = {slot.dtype for slot in (*program.signature.arguments, *program.signature.results)}
-        usual = _HALF_TOLERANCE if any(each.is_floating_point and each.itemsize < 4 for each in dtypes) else _TOLERANCE
-        return _compare(outputs, expected, usual if call.tolerance is None else call.tolerance, terminal)
+    if rows:
+        terminal.print("\n".join(map(_verdict, rows)), VERDICTS)
+        return SUCCESS if all(row.ok for row in rows) else FAILURE
     terminal.print("\n".join(_summary(name, tensor) for name, tensor in outputs.items()))
     return SUCCESS
 
@@ -96,10 +108,6 @@ def _check_output(call: argparse.Namespace) -> None:
 
 
 def _program(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:
-    if backend := options.backend(call):
-        from fxhlo import backends
-
-        call.device = backends.device_for(backend)
     if saved.is_named(call):
         return saved.load(call, terminal)
     model = sources.load(call, terminal)
@@ -112,19 +120,9 @@ def _program(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Progr
     return program, samples.Sample(samples.named_inputs(program, model.args, model.kwargs), {})
 
 
-def _compare(outputs: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float, terminal: Terminal) -> int:
-    from fxhlo.checking.compare import compare, is_inexact, type_text
-
-    status = SUCCESS
-    for name, tensor in expected.items():
-        difference = compare(outputs.get(name), tensor)
-        line = f"{name}: {type_text(tensor)}, error {difference.error:.2g}"
-        if difference.error <= (tolerance if is_inexact(tensor.dtype) else 0):
-            terminal.print(f"ok    {line}", VERDICTS)
-        else:
-            terminal.print(f"FAIL  {line} ({difference})", VERDICTS)
-            status = FAILURE
-    return status
+def _verdict(row: "OutputResult") -> str:
+    line = f"{row.label}: {row.type}, error {row.error:.2g}, allowed {row.allowed:.2g}"
+    return f"ok    {line}" if row.ok else f"FAIL  {line} ({row.difference})"
 
 
 def _summary(name: str, tensor: Any) -> str:
