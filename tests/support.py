@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fxhlo
-from fxhlo import pjrt
+from fxhlo.backends import pjrt
 
 
 @contextlib.contextmanager

@@ -4,11 +4,12 @@ import ctypes
 import sys
 import time
 
-from fxhlo import backends, modules
+from fxhlo import backends
+from fxhlo.transforms import modules, serializing
 
 
 def has(module, op):
-    return f"stablehlo.{op}" in modules.op_counts(modules.from_portable(module))
+    return f"stablehlo.{op}" in modules.op_counts(serializing.from_portable(module))
 
 
 def lacking(*ops, backend=backends.run):
@@ -23,7 +24,7 @@ def lacking(*ops, backend=backends.run):
 
 def limited(backend, results=10**6, ops=10**6):
     def small(module, arrays):
-        parsed = modules.from_portable(module)
+        parsed = serializing.from_portable(module)
         if len(modules.result_types(parsed)) > results or modules.op_counts(parsed).total() > ops:
             raise MemoryError("the module is too large")
         return backend(module, arrays)

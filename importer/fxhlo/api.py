@@ -1,23 +1,26 @@
-"""The three ways in."""
+"""The ways in."""
 
-import operator
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from fxhlo import capture, graphs
-from fxhlo import torch_internals as internals
-from fxhlo.exporting import capture_model
-from fxhlo.lower import lower
+from fxhlo import archive, backends, capture
+from fxhlo.checking import checker
+from fxhlo.checking.report import Report
 from fxhlo.options import Options
-from fxhlo.program import Program
-from fxhlo.shape_specs import dynamic_axes
-from fxhlo.structure import as_call
-from fxhlo.torch_internals import pytree
-from fxhlo_maps import schemas
+from fxhlo.pipeline import import_captured
+from fxhlo.program import Program, TrainingStep
+from fxhlo.python_state.models import capture_graph, capture_model
+from fxhlo.runtime import Runtime
+from fxhlo.signature.structure import as_call
+from fxhlo.training.algorithms import algorithm_for
+from fxhlo.training.joint import capture_training
+from fxhlo.training.optimizers import TracedOptimizer
 
 
 def export(
@@ -33,14 +36,14 @@ def export(
     `dynamic_shapes` is torch's, and also takes a plain name for an axis, as in `{0: "batch"}`.
     """
     settings = Options(**options)
-    return import_captured(capture_model(model, args, kwargs, dynamic_shapes), settings)
+    return Program(import_captured(capture_model(model, args, kwargs, dynamic_shapes)[0], settings))
 
 
 def import_program(exported_program: ExportedProgram, **options: Any) -> Program:
     """Import a program from `torch.export.export` or `torch.export.load`. It is left as it was."""
     if not isinstance(exported_program, ExportedProgram):
         raise TypeError(f"expected an ExportedProgram, not a {type(exported_program).__name__}; see fxhlo.export")
-    return import_captured(capture.from_exported(exported_program), Options(**options))
+    return Program(import_captured(capture.from_exported(exported_program), Options(**options)))
 
 
 def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **options: Any) -> Program:
@@ -48,36 +51,97 @@ def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **optio
     if not isinstance(graph_module, GraphModule):
         raise TypeError(f"expected a GraphModule, not a {type(graph_module).__name__}; see fxhlo.export")
     settings = Options(**options)
-    example_args = as_call(example_args, None)[0]
-    inputs, (examples, tree) = graphs.placeholders(graph_module.graph), pytree.tree_flatten(example_args)
-    traced = [node.meta.get("val", node.meta.get("example_value")) for node in inputs]
-    fits = len(traced) == len(examples) and all(map(_fits, traced, examples))
-    if fits and all(map(_is_typed_aten, graph_module.graph.nodes)):
-        return import_captured(capture.from_graph(graph_module, example_args), settings)
-    # Export supplies what is missing: the ATen ops behind torch functions, and the type of every node.
-    shapes = tree.unflatten(map(dynamic_axes, traced)) if fits else None
-    shapes = shapes if any(pytree.tree_leaves(shapes)) else None
-    example_args = pytree.tree_map(internals.example_value, example_args)
-    return import_captured(capture_model(graph_module, example_args, None, shapes), settings)
+    return Program(import_captured(capture_graph(graph_module, example_args), settings))
 
 
-def import_captured(captured: capture.Captured, options: Options) -> Program:
-    return Program(lower(captured, options), options.placement)
+def export_gradients(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> Program:
+    """Import a model that returns a scalar loss, as a program that gives `(loss, {parameter name: gradient})`.
+
+    A parameter whose `.grad` would stay None has no entry.
+    """
+    settings = Options(**options)
+    captured = capture_training(_module(model), args, kwargs, dynamic_shapes, settings)
+    return Program(import_captured(captured, settings))
 
 
-def _is_typed_aten(node: Node) -> bool:
-    if node.op != "call_function":
-        return node.op in ("placeholder", "get_attr", "output")
-    result = node.meta.get("val")
-    is_op = schemas.has_schema(node.target) or node.target is operator.getitem or hasattr(node.target, "py_kernels")
-    return isinstance(result, internals.SYMBOLIC) or (is_op and (result is not None or not node.users))
+def export_training_step(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> TrainingStep:
+    """Import the forward pass, the backward pass and the update as one program, which gives the loss.
+
+    It trains its own copy of the weights, and reads the learning rate from `optimizer` at each call.
+    """
+    settings = Options(**options)
+    traced = TracedOptimizer(optimizer, algorithm_for(optimizer), _module(model))
+    captured = capture_training(model, args, kwargs, dynamic_shapes, settings, traced)
+    return TrainingStep(import_captured(captured, settings), traced)
 
 
-def _fits(traced: Any, example: Any) -> bool:
-    """Whether what a placeholder remembers of its input is true of this example."""
-    if not isinstance(example, torch.Tensor):
-        return isinstance(traced, torch.SymInt) or (not isinstance(traced, torch.Tensor) and traced == example)
-    if not isinstance(traced, torch.Tensor) or (traced.dtype, traced.dim()) != (example.dtype, example.dim()):
-        return False
-    pairs = zip(graphs.type_of(traced).shape, example.shape)
-    return all(size == internals.example_value(actual) for size, actual in pairs if isinstance(size, int))
+def check(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    more_inputs: Sequence[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
+    backend: Any = None,
+    every_node: bool = False,
+    precision: str | None = None,
+    gradients: bool = False,
+    timeout: float | None = None,
+    **options: Any,
+) -> Report:
+    """Import a module, a function or an exported program, run it, and compare what it gives with eager PyTorch.
+
+    `more_inputs` holds an (args, kwargs) pair for each further call of the same module. `backend` is what runs it: see
+    `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. A `precision` says that
+    the hardware multiplies in "bfloat16" or "tf32". `gradients` adds the backward pass. With a `timeout`, the back end
+    runs in a child process, and has that many seconds for each module. The other arguments are those of
+    `fxhlo.export`. Eager runs in the caller's grad mode. The model and its inputs are left as they were.
+    """
+    if isinstance(model, Program):
+        raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
+    calls = [as_call(args, kwargs), *map(_as_call, more_inputs)]
+    return checker.check(
+        model, calls, dynamic_shapes, Options(backend=backend, **options), every_node, precision, gradients, timeout
+    )
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    device: Any = None,
+    backend: Any = None,
+    cache: str | os.PathLike[str] | None = None,
+) -> Program:
+    """Open what `Program.save` wrote. This needs none of the model's code, and runs none from the folder.
+
+    `device`, `backend` and `cache` are as for `export`.
+    """
+    chosen = backends.chosen_by(Options(device=device, backend=backend, cache=cache))
+    return Program(Runtime(archive.read(Path(folder)).lowered, chosen))
+
+
+def _module(model: Any) -> torch.nn.Module:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, which holds the parameters, not a {type(model).__name__}")
+    return model
+
+
+def _as_call(call: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not (isinstance(call, list | tuple) and len(call) == 2 and isinstance(call[1], Mapping | None)):
+        raise TypeError("more_inputs holds (args, kwargs) pairs, such as ((x,), {}), and kwargs is a dict or None")
+    return as_call(*call)

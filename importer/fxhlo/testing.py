@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fxhlo.checking import Report, check
+from fxhlo.api import check
+from fxhlo.checking.report import Report
 
 __all__ = ["assert_matches"]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import torch
 
-from fxhlo import pjrt
+from fxhlo.backends import pjrt
 
 from . import coverage
 from .modes import MODES

@@ -11,7 +11,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fxhlo
-from fxhlo import backends
 
 from . import compare, database
 from .modes import MODES, export_dynamic
@@ -66,7 +65,7 @@ def try_entry(mode_name, name, samples=3, verbose=False, together=False, backend
 
 
 def _import(exported, backend):
-    return fxhlo.import_program(exported, device=backends.device_for(backend))
+    return fxhlo.import_program(exported, backend=backend)
 
 
 def _pass_together(mode, entry, cases, backend):

@@ -8,7 +8,7 @@ import torch._prims
 from torch.utils import _pytree as pytree
 
 import fxhlo
-from fxhlo import inventory
+from fxhlo.lowering import inventory
 from fxhlo_maps import schemas
 from support import assert_same
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from jax.extend.mlir import ir
 
-from fxhlo import backends, modules
-from fxhlo.transforms import editing
+from fxhlo import backends
+from fxhlo.signature import attributes
+from fxhlo.transforms import editing, modules, serializing
 from fxhlo.transforms.editing import operations_in
 from fxhlo_maps import hlo
 
@@ -133,11 +134,11 @@ class Mutant:
         return {modules.node_of(op) for op in self.hits(module)}
 
     def edited(self, artifact):
-        module = modules.from_portable(artifact)
+        module = serializing.from_portable(artifact)
         name, edit, _ = (VALUES | ATTRIBUTES)[self.edit]
         hit = set(self.hits(module))
         editing.rewrite(module, {name: lambda op, *operands: edit(op, *operands) if op in hit else None})
-        return modules.portable(module)
+        return serializing.portable(module)
 
     def __call__(self, artifact, arrays):
         return backends.load(self.edited(artifact), "cpu", cache=self.cache)(arrays)
@@ -157,17 +158,17 @@ class DroppedUpdate:
     def places(self, module):
         main = modules.main_of(module)
         names = [
-            [row["fxhlo.name"].value for row in modules.labels_of(main, side)] for side in ("arg_attrs", "res_attrs")
+            [row["fxhlo.name"].value for row in attributes.read(main, side)] for side in ("arg_attrs", "res_attrs")
         ]
         return [side.index(self.state) for side in names] if self.state in names[1] else None
 
     def nodes_hit(self, module):
-        end = editing.terminator(modules.main_of(module).regions[0])
+        end = modules.terminator(modules.main_of(module).regions[0])
         return {modules.node_of(end.operands[self.places(module)[1]].owner)}
 
     def __call__(self, artifact, arrays):
         results = backends.load(artifact, "cpu", cache=self.cache)(arrays)
-        if places := self.places(modules.from_portable(artifact)):
+        if places := self.places(serializing.from_portable(artifact)):
             results[places[1]] = arrays[places[0]]
         return results
 

@@ -65,10 +65,10 @@ def outcomes(name, dtype, count, seed=0, cache=None):
     wide, wide_kwargs = cast(copy.deepcopy(model), kwargs, torch.float64)
     wide.set_experts_implementation("eager")  # the grouped product has no float64 kernel
     exact = in_eager(wide, wide_kwargs, state)
-    module = program._lowered.module
+    module = program._runtime.lowered.template
 
     def run_on(backend):
-        twin = program._derived(program._lowered, fxhlo.backends.device_for(backend))
+        twin = fxhlo.Program(program._runtime.derived(backend=fxhlo.backends.find(backend)))
         return results(twin, kwargs, lambda: twin.weights, state)
 
     right = run_on("cpu")

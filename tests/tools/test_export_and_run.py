@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import fxhlo
-from fxhlo import pjrt
+from fxhlo.backends import pjrt
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_the_sample_is_compared(fxhlo_command, exported):
 
 def test_a_second_run_finds_its_executable_in_the_cache(fxhlo_command, exported, monkeypatch):
     assert fxhlo_command("run", "saved", "--cache", "cache", "--backend", "cpu").status == 0
-    monkeypatch.delattr(pjrt.Device, "_compile")
+    monkeypatch.delattr(pjrt.Pjrt, "_compile")
     assert fxhlo_command("run", "saved", "--cache", "cache", "--backend", "cpu").out.startswith("ok ")
     fxhlo_command("run", "saved", "--cache", "cache", "--backend", "iree").assert_one_line(2, "makes none")
     fxhlo_command("run", "saved", "--cache", "saved/module.mlir").assert_one_line(2, "not a folder")

@@ -40,7 +40,7 @@ def measure_decoding(call: argparse.Namespace) -> Figures:
 
     seconds = interleaved({"fxhlo": lambda: step_time(program), "eager": lambda: step_time(decoder)}, 5)
     runtime = program._runtime
-    memory = runtime.executables.get(runtime.bind((), steps[0])[2], lambda: None).loaded.get_compiled_memory_stats()
+    memory = runtime.executables.get(runtime.bind((), steps[0]).key, lambda: None).loaded.get_compiled_memory_stats()
     return {
         "tokens_per_second": {tool: 1 / step for tool, step in seconds.items()},
         "state_bytes": sum(program.weights[name].nbytes for name in program.signature.state),
@@ -56,7 +56,7 @@ def _copies(program: fxhlo.Program, compiled: str) -> int:
     def axes(shape: Iterable[Any]) -> tuple[int, ...]:
         return tuple(sorted(size for size in map(int, shape) if size > 1))
 
-    held = {axes(slot.shape) for slot in program.signature.arguments if slot.role in ("parameter", "buffer")}
+    held = {axes(slot.shape) for slot in program.signature.arguments if slot.is_weight}
     moved = [axes(shape.split(",")) for shape in re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled)]
     return sum(len(shape) > 1 and shape in held for shape in moved)
 
@@ -65,8 +65,8 @@ def measure_overhead(call: argparse.Namespace) -> Figures:
     """Seconds for one call of `x + 1` on 16 numbers, up to the finished result."""
     x, *rest = (torch.randn(16, device=call.device) for _ in range(9))
     program, jitted, array = fxhlo.export(lambda x: x + 1, (x,)), jax.jit(lambda x: x + 1), jax.numpy.ones(16)
-    device, others = program._runtime.device, itertools.cycle(rest)
-    executable = device.compile(program._runtime.copy_of(program._lowered.module))
+    device, others = program._runtime.backend, itertools.cycle(rest)
+    executable = device.executable(program._runtime.static_call((x,), {})[0])
     calls = {
         "fxhlo": lambda: program(x),
         "fxhlo, a tensor at another address each time": lambda: program(next(others)),

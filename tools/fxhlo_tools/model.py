@@ -10,9 +10,9 @@ import torch
 from torch.export import ExportedProgram
 
 import fxhlo
-from fxhlo.exporting import export_model
-from fxhlo.structure import leaf_names
-from fxhlo.torch_internals import pytree
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.python_state.models import capture_model
+from fxhlo.signature.structure import leaf_names
 from fxhlo_tools.errors import UsageError
 from fxhlo_tools.flags import Place, Sizes
 
@@ -53,7 +53,7 @@ class Model:
         """The program as torch.export captures it, for tools other than ours."""
         if isinstance(self.module, ExportedProgram):
             return self.module
-        return export_model(self.module, self.args, self.kwargs, self.dynamic_shapes)
+        return capture_model(self.module, self.args, self.kwargs, self.dynamic_shapes)[1]
 
     def leaves(self) -> dict[str, Any]:
         """Every input, flattened, by its name in the signature: `x`, `states.0`, `batch.ids`."""

@@ -7,5 +7,5 @@ from fxhlo_maps.registry import RULES
 
 __all__ = ["RULES"]
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)

@@ -9,7 +9,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Size, TensorType, Value, channels, sizes
-from fxhlo_maps.rules.convolution import Geometry
+from fxhlo_maps.rules.nn.convolution import Geometry
 from fxhlo_maps.targets.target import Target
 
 _MOST_TAPS = 81  # each is a few ops to compile

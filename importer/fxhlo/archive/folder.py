@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, cast
 import torch
 from safetensors import SafetensorError
 
-from fxhlo import modules
-from fxhlo.archive import calling, evidence, format_1, manifest, tensors
+from fxhlo.archive import evidence, format_1, manifest, signatures, tensors
 from fxhlo.archive.replacing import located
 from fxhlo.archive.samples import Sample
 from fxhlo.archive.trees import DTYPES
-from fxhlo.lower import Lowered
-from fxhlo.origins import Origins
-from fxhlo.transforms import checks, constants
+from fxhlo.lowering import Lowered
+from fxhlo.lowering.weights import Origins, Weights
+from fxhlo.transforms import checks, large_constants, serializing
 from fxhlo_maps.errors import ArchiveError
 from fxhlo_maps.hlo import dtype_name
 
@@ -30,28 +29,28 @@ class Saved(NamedTuple):
 
 
 def write(folder: Path, lowered: Lowered, sample: Sample | None, target_version: str | None) -> None:
-    contents = calling.encode(lowered)
-    module = lowered.module
-    (folder / BYTECODE).write_bytes(modules.portable(module, target_version))
-    (folder / TEXT).write_bytes(modules.text(module).encode())
+    contents = signatures.encode(lowered.signature) | {"state_dict": dict(lowered.weights.holders)}
+    module, stored = large_constants.dumped(lowered), lowered.weights.tensors
+    (folder / BYTECODE).write_bytes(serializing.portable(module, target_version))
+    (folder / TEXT).write_bytes(serializing.text(module).encode())
     if lowered.checks is not None:
-        (folder / CHECKS).write_bytes(modules.portable(lowered.checks, target_version))
-    in_state_dict = set(lowered.state_dict_names.values())
+        (folder / CHECKS).write_bytes(serializing.portable(lowered.checks, target_version))
+    in_state_dict = set(lowered.weights.holders.values())
     homes = {
         name: None if tensor.is_meta else WEIGHTS if name in in_state_dict else EXTRAS
-        for name, tensor in lowered.weights.items()
+        for name, tensor in stored.items()
     }
     for file in {WEIGHTS, *filter(None, homes.values())}:
-        tensors.write(folder / file, {name: lowered.weights[name] for name, home in homes.items() if home == file})
+        tensors.write(folder / file, {name: stored[name] for name, home in homes.items() if home == file})
     for file, side in zip(SAMPLE, (sample.inputs, sample.outputs) if sample else ()):
         tensors.write(folder / file, side)
     if sample and sample.evidence:
         contents["evidence"] = evidence.write(folder, sample.evidence)
     weights = {
         name: {"file": homes[name], "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-        for name, tensor in lowered.weights.items()
+        for name, tensor in stored.items()
     }
-    version = target_version or modules.newest_version()
+    version = target_version or serializing.newest_version()
     manifest.write(folder, manifest.FORMAT, {"stablehlo_version": version, **contents, "weights": weights})
 
 
@@ -92,7 +91,9 @@ def _read(folder: Path) -> Saved:
         raise ArchiveError("it is not a folder" if folder.exists() else "there is no such folder")
     contents = manifest.read(folder)
     paths = {name: folder / name for name in contents["files"]}  # no other file has been checked
-    lowered = calling.decode(contents, _module(paths[BYTECODE], contents), _weights(paths, contents["weights"]))
+    weights = Weights(_weights(paths, contents["weights"]), dict(contents["state_dict"]))
+    lowered = Lowered(_module(paths[BYTECODE], contents), signatures.decode(contents), weights)
+    signatures.verify(lowered)
     lowered = _ready(lowered)
     if CHECKS in paths:
         lowered = replace(lowered, checks=_checks(_module(paths[CHECKS], contents), lowered))
@@ -104,21 +105,20 @@ def _read(folder: Path) -> Saved:
     inputs, outputs = (
         tensors.read(paths[file], {slot.name: slot.model_dtype for slot in slots}) for file, slots in sides
     )
-    proof = evidence.read(paths, contents["evidence"], lowered.weights.__contains__) if "evidence" in contents else None
+    proof = evidence.read(paths, contents["evidence"], weights.tensors.__contains__) if "evidence" in contents else None
     return Saved(lowered, Sample(inputs, outputs, proof))
 
 
 def _ready(lowered: Lowered) -> Lowered:
     """With the large constants held once, and the weights in memory that a device can share."""
-    weights, signature = cast(dict[str, torch.Tensor], lowered.weights), lowered.signature
-    taken = {slot.name for slot in signature.arguments if slot.role != "input"}
+    weights, signature = cast(dict[str, torch.Tensor], lowered.weights.tensors), lowered.signature
+    taken = {slot.name for slot in signature.stored}
     baked = {name: weights[name] for name in weights.keys() - taken}
-    lowered = replace(lowered, template=constants.taken_out(lowered.template, baked))
+    lowered = replace(lowered, template=large_constants.taken_out(lowered.template, baked))
     for name in weights:
         weights[name] = weights[name].clone()  # one at a time, so that no more is held twice
-    return replace(
-        lowered, origins=Origins({name: weights[name] for name in weights.keys() & taken - signature.state.keys()})
-    )
+    followed = {name: weights[name] for name in taken - signature.state.keys()}
+    return replace(lowered, weights=replace(lowered.weights, origins=Origins(followed)))
 
 
 def _checks(module: Any, lowered: Lowered) -> Any:
@@ -128,14 +128,14 @@ def _checks(module: Any, lowered: Lowered) -> Any:
 
 
 def _module(path: Path, contents: Mapping[str, Any]) -> Any:
-    saved, newest = contents["stablehlo_version"], modules.newest_version()
-    if modules.version_number(saved) > modules.version_number(newest):
+    saved, newest = contents["stablehlo_version"], serializing.newest_version()
+    if serializing.version_number(saved) > serializing.version_number(newest):
         raise ArchiveError(
             f"its bytecode is StableHLO {saved}, and this jax reads up to {newest}; "
             f'upgrade jax, or save it again with target_version="{newest}"'
         )
     try:
-        return modules.from_portable(path.read_bytes())
+        return serializing.from_portable(path.read_bytes())
     except ValueError:
         raise ArchiveError(f"{path.name} is not a StableHLO portable artifact") from None
 

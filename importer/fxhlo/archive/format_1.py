@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fxhlo import modules
-from fxhlo.lower import Lowered
-from fxhlo.transforms import checks, editing
+from fxhlo.lowering import Lowered
+from fxhlo.transforms import checks, editing, modules
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.hlo.checks import mark_check
@@ -15,9 +14,9 @@ from fxhlo_maps.hlo.checks import mark_check
 
 def upgraded(lowered: Lowered, manifest: Mapping[str, Any]) -> Lowered:
     signature, limits = lowered.signature, manifest["id_limits"]
-    if not limits or any(slot.role == checks.STATUS for slot in signature.results):
+    if not limits or signature.has_status:
         return lowered
-    positions = {slot.name: index for index, slot in enumerate(signature.arguments)}
+    positions = {slot.name: index for index, slot in enumerate(signature.inputs, len(signature.stored))}
     marked = modules.clone(lowered.template)
     with editing.editing(marked) as builder, editing.before(builder.top.block.operations[0]):
         for name, rows in limits.items():

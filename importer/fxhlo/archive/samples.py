@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxhlo.adapters.torch_internals import pytree
 from fxhlo.archive.evidence import Evidence
-from fxhlo.program import Program
-from fxhlo.signature import Slot
-from fxhlo.structure import as_call
-from fxhlo.torch_internals import pytree
+from fxhlo.runtime import Runtime
+from fxhlo.signature import InputRules, Signature, Slot
+from fxhlo.signature.structure import as_call
 from fxhlo_maps.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
@@ -21,23 +21,17 @@ class Sample(NamedTuple):
     evidence: Evidence | None = None
 
 
-def input_slots(program: Program) -> list[Slot]:
-    """The arguments of `@main` that a caller gives."""
-    names = program._lowered.structure.input_names()
-    return [slot for slot in program.signature.arguments if slot.role in ("input", "size") and slot.name in names]
+def named_inputs(runtime: Runtime, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Tensors:
+    given = runtime.bind(*as_call(args, kwargs)).inputs
+    return {slot.name: _as_tensor(given[slot.name], slot) for slot in runtime.signature.inputs}
 
 
-def named_inputs(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Tensors:
-    given, _, _ = program._runtime.bind(*as_call(args, kwargs))
-    return {slot.name: _as_tensor(given[slot.name], slot) for slot in input_slots(program)}
-
-
-def named_outputs(program: Program, outputs: Any) -> Tensors:
-    names, values = program._lowered.structure.output_names(), pytree.tree_leaves(outputs)
+def named_outputs(signature: Signature, outputs: Any) -> Tensors:
+    names, values = signature.structure.output_names(), pytree.tree_leaves(outputs)
     if len(names) != len(values):
         raise InputError(f"the program gives {len(names)} outputs, but {len(values)} are expected")
-    slots = {slot.name: slot for slot in program.signature.results if slot.role == "output"}
-    return {name: _as_tensor(value, slots[name]) for name, value in zip(names, values) if name in slots}
+    given = dict(zip(names, values))
+    return {name: _as_tensor(given[name], signature.results[index]) for name, index in signature.outputs.items()}
 
 
 def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
@@ -49,14 +43,14 @@ def _as_tensor(value: Any, slot: Slot) -> torch.Tensor:
     return torch.tensor(value, dtype=slot.model_dtype)
 
 
-def make(program: Program, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, expected: Any) -> Sample:
+def make(runtime: Runtime, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, expected: Any) -> Sample:
     """Without `expected`, this calls the program."""
-    inputs = named_inputs(program, args, kwargs)
+    inputs = named_inputs(runtime, args, kwargs)
     if expected is None:
-        return Sample(inputs, run(program, inputs))
-    named = named_outputs(program, expected)
-    for slot in program.signature.results:
-        if slot.role == "output" and not _could_be(shape := named[slot.name].shape, slot):
+        return Sample(inputs, run(runtime, inputs))
+    named = named_outputs(runtime.signature, expected)
+    for slot in map(runtime.signature.results.__getitem__, runtime.signature.outputs.values()):
+        if not _could_be(shape := named[slot.name].shape, slot):
             raise InputError(f"{slot.name} has the shape {list(slot.shape)}, but the expected one has {list(shape)}")
     return Sample(inputs, named)
 
@@ -66,32 +60,26 @@ def _could_be(shape: Sequence[int], slot: Slot) -> bool:
     return len(shape) == len(slot.sizes) and all(given == size for given, size in pairs if isinstance(size, int))
 
 
-def run(program: Program, inputs: Mapping[str, torch.Tensor]) -> Tensors:
+def run(runtime: Runtime, inputs: Mapping[str, torch.Tensor]) -> Tensors:
     """Call a program on copies of these inputs. A Python number goes in and comes out as a 0-d tensor."""
-    return named_outputs(program, program(**arguments(program, inputs)))
+    return named_outputs(runtime.signature, runtime.call((), arguments(runtime.signature, inputs)))
 
 
-def arguments(program: Program, inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def arguments(signature: Signature, inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """Copies of these inputs in the model's own structure, by parameter."""
-    structure, slots = program._lowered.structure, input_slots(program)
-    names = [slot.name for slot in slots]
+    names = [slot.name for slot in signature.inputs]
     if set(names) != inputs.keys():
         raise InputError(f"expected the inputs {', '.join(names) or 'none'}, but got {', '.join(inputs) or 'none'}")
-    values = dict(program._lowered.input_rules.fixed)
-    for slot in slots:
+    values = dict(signature.input_rules.fixed)
+    for slot in signature.inputs:
         tensor = inputs[slot.name]
         is_number = slot.number is not None and tensor.dim() == 0
-        values[slot.name] = tensor.item() if is_number else _laid_out(program, slot.name, tensor)
-    leaves = (values[name] for name in structure.input_names())
-    return {
-        name: tree.unflatten([next(leaves) for _ in range(tree.num_leaves)])
-        for name, tree in structure.parameters.items()
-    }
+        values[slot.name] = tensor.item() if is_number else _laid_out(signature.input_rules, slot.name, tensor)
+    return signature.structure.nested(values[name] for name in signature.input_names)
 
 
-def _laid_out(program: Program, name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _laid_out(rules: InputRules, name: str, tensor: torch.Tensor) -> torch.Tensor:
     """A file holds values only, and a program that uses `as_strided` asks for the example's layout."""
-    rules = program._lowered.input_rules
     order, offset = rules.axis_orders.get(name), rules.offsets.get(name, 0)
     if order is None or len(order) != tensor.dim():
         return tensor.clone()

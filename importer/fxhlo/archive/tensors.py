@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from fxhlo import torch_internals as internals
+from fxhlo.adapters import storage
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -17,8 +17,8 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         tensor = torch.view_as_real(tensor) if tensor.dtype == torch.complex128 else tensor
         # It refuses tensors that share memory.
-        plain[name] = tensor.clone() if internals.storage_identity(tensor) in owners else tensor
-        owners.add(internals.storage_identity(plain[name]))
+        plain[name] = tensor.clone() if storage.storage_identity(tensor) in owners else tensor
+        owners.add(storage.storage_identity(plain[name]))
     path.touch()
     mode = path.stat().st_mode
     save_file(plain, path, metadata={"format": "pt"})

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo import modules
+from fxhlo.adapters.torch_internals import pytree
 from fxhlo.archive import manifest
-from fxhlo.lower import Lowered
-from fxhlo.signature import WEIGHT_ROLES, Slot
-from fxhlo.structure import child_keys
-from fxhlo.torch_internals import pytree
+from fxhlo.lowering import Lowered
+from fxhlo.signature import Slot
+from fxhlo.signature.structure import child_keys
+from fxhlo.transforms import large_constants, serializing
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import ArchiveError
 
@@ -27,23 +27,27 @@ def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
     _refuse_what_it_lacks(lowered)
     for name in ("functions", "data", "constants"):
         (folder / name).mkdir()
-    structure, arguments = lowered.structure, lowered.signature.arguments
-    positions = {name: index for index, name in enumerate(structure.input_names())}
-    stored = {slot.name: lowered.weights[slot.name] for slot in arguments if slot.role in WEIGHT_ROLES}
-    # A size that `specialize` has fixed is still an argument.
-    stored |= {slot.name: torch.tensor(slot.number, dtype=slot.dtype) for slot in arguments if slot.role == "size"}
-    unnamed = [name for name in stored if name not in lowered.state_dict_names or name in _KINDS]
-    constants = {name: position for position, name in enumerate(unnamed)}
-    for name, tensor in stored.items():
-        with (folder / (f"constants/{constants[name]}" if name in constants else f"data/{name}")).open("wb") as file:
-            np.save(file, hlo.to_numpy(tensor), allow_pickle=False)
+    signature, module = lowered.signature, large_constants.dumped(lowered)
+    structure, arguments = signature.structure, signature.arguments
+    positions = {name: index for index, name in enumerate(signature.input_names)}
+    # By position. A size that `specialize` has fixed is still an argument.
+    stored = {at: lowered.weights.tensors[slot.name] for at, slot in enumerate(signature.stored)}
+    fixed = {at: slot for at, slot in enumerate(arguments) if slot.fixed_size is not None}
+    stored |= {at: torch.tensor(slot.number, dtype=slot.dtype) for at, slot in fixed.items()}
+    named = lowered.weights.holders.keys() - set(_KINDS)
+    unnamed = [at for at in stored if at in fixed or arguments[at].name not in named]
+    constants = {at: number for number, at in enumerate(unnamed)}
+    for at, tensor in stored.items():
+        file = f"constants/{constants[at]}" if at in constants else f"data/{arguments[at].name}"
+        with (folder / file).open("wb") as stream:
+            np.save(stream, hlo.to_numpy(tensor), allow_pickle=False)
 
-    def location(name: str, role: str = "input") -> dict[str, Any]:
-        if role == "input":
-            return {"type_": "input_arg", "position": positions[name], "name": ""}
-        if name in constants:
-            return {"type_": "constant", "position": constants[name], "name": ""}
-        return {"type_": "parameter", "position": -1, "name": name}
+    def location(name: str, at: int | None = None) -> dict[str, Any]:
+        if at in constants:
+            return {"type_": "constant", "position": constants[at], "name": ""}
+        if at in stored:
+            return {"type_": "parameter", "position": -1, "name": name}
+        return {"type_": "input_arg", "position": positions[name], "name": ""}
 
     examples = [(name, _plain(tree)) for name, tree in structure.parameters.items()]
     call = tuple(example for _, example in examples[: structure.positional]), dict(examples[structure.positional :])
@@ -52,18 +56,18 @@ def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
         "name": "forward",
         "stablehlo_version": "0.0.0",
         "input_signature": list(map(_variable, arguments)),
-        "output_signature": list(map(_variable, lowered.signature.results)),
-        "input_locations": [location(slot.name, slot.role) for slot in arguments],
+        "output_signature": list(map(_variable, signature.results)),
+        "input_locations": [location(slot.name, at) for at, slot in enumerate(arguments)],
         "unused_inputs": [
             [location(name), {"shape": [], "dtype": str(type(value)), "dynamic_dims": []}]
-            for name, value in lowered.input_rules.fixed.items()
+            for name, value in signature.input_rules.fixed.items()
         ],
         "input_pytree_spec": pytree.treespec_dumps(pytree.tree_structure(call)),
         "output_pytree_spec": pytree.treespec_dumps(pytree.tree_structure(_plain(structure.outputs))),
     }
     (folder / "functions/forward.meta").write_bytes(json.dumps(meta).encode())
-    (folder / "functions/forward.bytecode").write_bytes(modules.portable(lowered.module, target_version or _VERSION))
-    (folder / "functions/forward.mlir").write_bytes(modules.text(lowered.module).encode())
+    (folder / "functions/forward.bytecode").write_bytes(serializing.portable(module, target_version or _VERSION))
+    (folder / "functions/forward.mlir").write_bytes(serializing.text(module).encode())
     manifest.write(folder, manifest.TORCH_XLA_FORMAT, {})  # the loader passes it by, and a later save knows the folder
 
 
@@ -88,18 +92,16 @@ def _refuse_what_it_lacks(lowered: Lowered) -> None:
     signature = lowered.signature
     if signature.ranges:
         refuse(f"size ranges, and the program has {', '.join(signature.ranges)}; specialize it first")
-    for slot in signature.results:
-        if slot.replaces:
-            refuse(f"state updates, and the program updates {slot.replaces}")
-        if slot.role != "output":
-            refuse("the status of run-time checks" if slot.role == "status" else "sizes that depend on data")
-    if lowered.fixed_outputs:
-        refuse(f"outputs that are not tensors, such as {next(iter(lowered.fixed_outputs))}")
-    for slot in signature.arguments:
-        if slot.role in WEIGHT_ROLES:
-            if slot.dtype.is_floating_point and slot.dtype.itemsize < 4 and hlo.dtype_name(slot.dtype) != "float16":
-                refuse(f"{hlo.dtype_name(slot.dtype)} weights, such as {slot.name}")
-            if lowered.weights[slot.name].is_meta:
-                refuse(f"weights on the meta device, such as {slot.name}")
-            if slot.name in lowered.state_dict_names and ("/" in slot.name or "\0" in slot.name):
-                refuse(f"a weight whose name cannot be a file's: {slot.name!r}")
+    for index in signature.updates:
+        refuse(f"state updates, and the program updates {signature.results[index].replaces}")
+    if signature.measured or signature.has_status:
+        refuse("sizes that depend on data" if signature.measured else "the status of run-time checks")
+    if signature.fixed_outputs:
+        refuse(f"outputs that are not tensors, such as {next(iter(signature.fixed_outputs))}")
+    for slot in signature.stored:
+        if slot.dtype.is_floating_point and slot.dtype.itemsize < 4 and hlo.dtype_name(slot.dtype) != "float16":
+            refuse(f"{hlo.dtype_name(slot.dtype)} weights, such as {slot.name}")
+        if lowered.weights.tensors[slot.name].is_meta:
+            refuse(f"weights on the meta device, such as {slot.name}")
+        if slot.name in lowered.weights.holders and ("/" in slot.name or "\0" in slot.name):
+            refuse(f"a weight whose name cannot be a file's: {slot.name!r}")

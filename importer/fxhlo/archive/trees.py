@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from fxhlo.structure import Structure, child_keys
-from fxhlo.torch_internals import pytree
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.signature import Structure
+from fxhlo.signature.structure import child_keys
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import ArchiveError
 

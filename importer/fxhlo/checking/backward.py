@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from fxhlo import exporting, python_state
-from fxhlo import torch_internals as internals
-from fxhlo.capture import Captured
+from fxhlo import python_state
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.capture import Captured, exporting
 from fxhlo.options import Options
-from fxhlo.torch_internals import pytree
 from fxhlo.training.joint import capture_step
 from fxhlo_maps.errors import UnsupportedError
 

@@ -10,8 +10,10 @@ import torch
 from torch.export import ExportedProgram
 
 from fxhlo import backends, capture, python_state
-from fxhlo.api import import_captured
-from fxhlo.backends import BackendFailure, ProtocolError
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.backends.child import Child
+from fxhlo.backends.pjrt import Pjrt
+from fxhlo.backends.protocol import BackendFailure, ProtocolError
 from fxhlo.checking import backward, eager, rounding
 from fxhlo.checking.compare import Difference, compare, type_text
 from fxhlo.checking.findings import Fault, OutputResult
@@ -19,16 +21,12 @@ from fxhlo.checking.probes import called
 from fxhlo.checking.replay import PRECISIONS, random_states
 from fxhlo.checking.report import Report
 from fxhlo.checking.reproducer import Reproducer
-from fxhlo.checking.trial import Key, Subject, Trial
-from fxhlo.exporting import capture_model
-from fxhlo.isolation import Child
-from fxhlo.lower import RANDOM_STATE
+from fxhlo.checking.trial import Key, Subject, Trial, result_positions
+from fxhlo.lowering.diagnostics import describe
 from fxhlo.options import Options
-from fxhlo.pjrt import Device
-from fxhlo.problems import describe
-from fxhlo.program import Program
-from fxhlo.structure import as_call
-from fxhlo.torch_internals import pytree
+from fxhlo.pipeline import import_captured
+from fxhlo.python_state.models import capture_model
+from fxhlo.runtime import Runtime
 from fxhlo_maps.errors import Error
 from fxhlo_maps.hlo import sizes
 
@@ -37,41 +35,23 @@ _LARGEST_WATCHED_BUFFER = 2**20
 
 def check(
     model: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    dynamic_shapes: Any = None,
-    more_inputs: Sequence[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
-    backend: Any = None,
-    every_node: bool = False,
-    precision: str | None = None,
-    gradients: bool = False,
-    timeout: float | None = None,
-    **options: Any,
+    calls: Sequence[tuple[Sequence[Any], Mapping[str, Any]]],
+    dynamic_shapes: Any,
+    options: Options,
+    every_node: bool,
+    precision: str | None,
+    gradients: bool,
+    timeout: float | None,
 ) -> Report:
-    """Import a module, a function or an exported program, run it, and compare what it gives with eager PyTorch.
-
-    `more_inputs` holds an (args, kwargs) pair for each further call of the same module. `backend` is what runs it: see
-    `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. A `precision` says that
-    the hardware multiplies in "bfloat16" or "tf32". `gradients` adds the backward pass. With a `timeout`, the back end
-    runs in a child process, and has that many seconds for each module. The other arguments are those of
-    `fxhlo.export`. Eager runs in the caller's grad mode. The model and its inputs are left as they were.
-    """
-    if isinstance(model, Program):
-        raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
-    calls = [as_call(args, kwargs), *map(_as_call, more_inputs)]
-    settings = Options(**options)
-    if backend is not None and settings.device is not None:
-        raise ValueError("give either backend or device, not both")
     if precision not in (None, "float32", *PRECISIONS):
         raise ValueError(f'precision must be "bfloat16", "tf32" or "float32", not {precision!r}')
-    backend = settings.device if backend is None else backend
-    name = backends.name_of(backend or backends.device_for(None).device.platform)
+    backend = options.device if options.backend is None else options.backend
+    name = backends.name_of(backend or Pjrt(None).device.platform)
     with contextlib.ExitStack() as stack:
-        runner = backend if timeout is None else stack.enter_context(Child(backend or name, timeout, settings.cache))
+        runner = backend if timeout is None else stack.enter_context(Child(backend or name, timeout, options.cache))
         # Eager goes first and raises for bad data, so the module needs no checks that were not asked for.
-        device, checks = backends.device_for(runner, settings.cache), bool(settings.checks)
-        settings = replace(settings, device=device, cache=None, checks=checks)
+        found, checks = backends.find(runner, options.cache), bool(options.checks)
+        settings = replace(options, backend=found, device=None, cache=None, checks=checks)
         captured, model, function = _capture(model, calls[0], dynamic_shapes, settings, gradients)
         stack.enter_context(eager.restoring_attributes(model))
         checker = _Checker(model, function, captured, settings, precision if precision in PRECISIONS else None)
@@ -90,17 +70,11 @@ def _capture(
         captured, step = backward.capture(model, example, dynamic_shapes, options)
         return captured, model, step
     if not isinstance(model, ExportedProgram):
-        return capture_model(model, example[0], example[1], dynamic_shapes), model, model
+        return capture_model(model, example[0], example[1], dynamic_shapes)[0], model, model
     if dynamic_shapes is not None:
         raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
     module = model.module()
     return capture.from_exported(model), module, module
-
-
-def _as_call(call: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if not (isinstance(call, list | tuple) and len(call) == 2 and isinstance(call[1], Mapping | None)):
-        raise TypeError("more_inputs holds (args, kwargs) pairs, such as ((x,), {}), and kwargs is a dict or None")
-    return as_call(*call)
 
 
 class _Checker:
@@ -112,16 +86,14 @@ class _Checker:
         options: Options,
         precision: str | None,
     ) -> None:
-        self.model, self.function, self.structure = model, function, captured.structure
-        self.program = import_captured(captured, options)
-        self.subject = Subject(captured, options, self.program._lowered.template, precision)
-        self.signature = self.program.signature
-        self.written = {slot.replaces: slot for slot in self.signature.results if slot.replaces}
+        self.model, self.function = model, function
+        self.runtime = import_captured(captured, options)
+        self.subject, self.signature = Subject(self.runtime.lowered, options, precision), self.runtime.signature
         # Small buffers are watched too, in case eager writes to one that the module does not.
         small = {name for name, each in eager.buffers_of(model).items() if each.numel() <= _LARGEST_WATCHED_BUFFER}
         state = small | self.signature.state.keys()
         sources = self.subject.captured.sources
-        self.watched = {each.name: each.example for each in sources if each.role != "input" and each.name in state}
+        self.watched = {each.name: each.example for each in sources if not each.is_input and each.name in state}
         self.outputs: list[OutputResult] = []
         self.faults: list[Fault] = []
         self.notes: list[str] = []
@@ -131,22 +103,22 @@ class _Checker:
 
     def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any], every_node: bool) -> bool:
         """Whether the back end gave results, so that another call can follow."""
-        self.program._runtime.bind(args, kwargs)
+        self.runtime.bind(args, kwargs)
         start, generators = eager.cloned(self._eager_state()), random_states()
         expected = self._expected(number, args, kwargs, start)
-        draws = RANDOM_STATE in self.written or not all(map(torch.equal, generators, random_states()))
-        inputs = eager.cloned(self._named_inputs(args, kwargs))
+        draws = self.signature.draws or not all(map(torch.equal, generators, random_states()))
+        inputs = eager.cloned(self.signature.named_inputs(args, kwargs))
 
         def given(source: capture.Source) -> Any:
-            return (inputs if source.role == "input" else start).get(source.name, source.example)
+            return (inputs if source.is_input else start).get(source.name, source.example)
 
         # Each call starts from eager's state, so that it inherits no error.
         state = {name: x for name, x in start.items() if name in self.signature.state}
-        self.program = self.program.with_weights(state) if number else self.program
-        before, trial = self.program.with_weights({}), Trial(self.subject, given, expected, draws, self._random)
+        self.runtime = self.runtime.with_weights(state) if number else self.runtime
+        before, trial = self.runtime.derived(), Trial(self.subject, given, expected, draws, self._random)
         try:
             actual = self._call(
-                functools.partial(called, self.program), args, kwargs, lambda: start | self._our_state()
+                functools.partial(called, self.runtime.call), args, kwargs, lambda: start | self._our_state()
             )
         except BackendFailure as failure:
             self._examine(number, trial, functools.partial(trial.locate, failure), before, (args, kwargs))
@@ -162,10 +134,10 @@ class _Checker:
 
     def _expected(self, number: int, args: Any, kwargs: Any, start: Mapping[str, Any]) -> dict[Key, Any]:
         """Eager's results. The buffers that the module only reads are put back, since it shares them."""
-        shared = {name: tensor for name, tensor in self.watched.items() if name not in self.written}
+        shared = {name: tensor for name, tensor in self.watched.items() if name not in self.signature.state}
         try:
             with eager.restoring_values(shared), python_state.without_draws(self.model):
-                expected = self._call(self.function, args, kwargs, lambda: eager.cloned(self._eager_state()))
+                expected = self._call(self._in_eager, args, kwargs, lambda: eager.cloned(self._eager_state()))
         except Exception as error:
             raise Error(f"eager PyTorch fails on call {number + 1}: {describe(error)}") from error
         unchanged = [(name, "state") for name in shared if not compare(expected[name, "state"], start[name]).error]
@@ -175,7 +147,7 @@ class _Checker:
         ]
         return {key: value for key, value in expected.items() if key not in (*unchanged, *floats)}
 
-    def _examine(self, number: int, trial: Trial, judge: Callable[[], None], before: Program, call: Any) -> None:
+    def _examine(self, number: int, trial: Trial, judge: Callable[[], None], before: Runtime, call: Any) -> None:
         faults: list[Fault] = []
         try:
             with torch.no_grad(), eager.keeping_generators():
@@ -194,24 +166,21 @@ class _Checker:
         self.faults += faults
         self.notes += [f"In call {number + 1}: {note}" if number else note for note in trial.notes]
 
-    def _reproducer(self, trial: Trial, program: Program, call: Any) -> Reproducer | None:
+    def _reproducer(self, trial: Trial, runtime: Runtime, call: Any) -> Reproducer | None:
         """Of the whole module, with the results that are wrong first."""
-        keys = {
-            (slot.name, "output" if not slot.replaces else "state" if slot.replaces in self.watched else "input"): index
-            for index, slot in enumerate(self.signature.results)
-        }
+        keys = result_positions(self.signature)
         judged = [key for key in trial.expected if key in keys and key not in trial.random]
         judged.sort(key=lambda key: key not in trial.allowed or trial.differences[key].error <= trial.allowed[key])
         try:
             allowed = {key: trial.expectation.loose(trial.positions[key], rounding.MANY).worst for key in judged}
             expected = [(keys[key], trial.expected[key], allowed[key]) for key in judged]
-            return Reproducer.of_call(program._derived(program._lowered, Device("cpu")), call[0], call[1], expected)
+            return Reproducer.of_call(runtime.derived(backend=Pjrt("cpu")), call[0], call[1], expected)
         except Exception as error:
             trial.notes.append(f"No reproducer could be made of the whole module: {describe(error)}")
             return None
 
-    def _named_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.structure.input_names(), self.structure.flatten(args, kwargs)))
+    def _in_eager(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.function(*args, **kwargs)
 
     def _eager_state(self) -> dict[str, torch.Tensor]:
         state = eager.state_of(self.model, self.watched)
@@ -221,27 +190,27 @@ class _Checker:
         }
 
     def _our_state(self) -> dict[str, torch.Tensor]:
-        state = {name: self.program.weights[name] for name in self.watched if name in self.written}
-        return {name: value.to(self.written[name].narrowed_from or value.dtype) for name, value in state.items()}
+        store = self.runtime.store
+        return {
+            name: store.current(name).to(store.slots[name].model_dtype) for name in store.state if name in self.watched
+        }
 
     def _call(
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], state: Callable[[], Mapping[str, Any]]
     ) -> dict[Key, Any]:
         args, kwargs = eager.arguments((args, kwargs))
-        inputs = self._named_inputs(args, kwargs)
-        outputs, names = pytree.tree_leaves(function(*args, **kwargs)), self.structure.output_names()
+        inputs = self.signature.named_inputs(args, kwargs)
+        outputs, names = pytree.tree_leaves(function(args, kwargs)), self.signature.structure.output_names()
         if len(outputs) != len(names):
             raise Error(f"it gives {len(outputs)} outputs, but gave {len(names)} when it was captured")
         results = {(name, "output"): value for name, value in zip(names, outputs)}
         results |= {(name, "state"): value for name, value in state().items()}
-        written = self.written.keys() - self.signature.state.keys()
-        results |= {(name, "input"): value for name, value in inputs.items() if name in written}
+        results |= {(name, "input"): value for name, value in inputs.items() if name in self.signature.written}
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, results)
 
     def _compare_random(self, key: Key, actual: Any, expected: Any) -> Difference:
         """A size that comes from data may be random too."""
-        results = self.signature.results
-        measured = {slot.number for slot in results if slot.role == "size"}
+        results, measured = self.signature.results, {*self.signature.measured.values()}
         is_measured = any(measured & sizes.symbols_in(*slot.sizes) for slot in results if slot.name == key[0])
         if is_measured and (actual.dtype, actual.dim()) == (expected.dtype, expected.dim()):
             return Difference()
@@ -280,5 +249,5 @@ class _Checker:
             notes=tuple(notes),
             backend=backend,
             is_complete=self.is_complete,
-            _module=self.program._lowered.template if nodes else None,
+            _module=self.runtime.lowered.template if nodes else None,
         )

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fxhlo import python_state
+from fxhlo.adapters.torch_internals import one_trace_at_a_time, pytree
 from fxhlo.passes.aliasing import overlaps_itself
 from fxhlo.python_state.snapshot import Snapshot
-from fxhlo.torch_internals import one_trace_at_a_time, pytree
 
 
 def cloned(nest: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxhlo.backends import BackendFailure
+from fxhlo.backends.protocol import BackendFailure
 from fxhlo.checking import kinds, rounding
 from fxhlo.checking.compare import compare, type_text
 from fxhlo.checking.probes import WRONG, Bench, Finding, Probe, Tensors

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxhlo import graphs
+from fxhlo.capture import graphs
 from fxhlo.checking.compare import Difference, type_text
 from fxhlo.checking.replay import Step
 from fxhlo.checking.rounding import Verdict

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxhlo import graphs
+from fxhlo.capture import graphs
+from fxhlo.capture.tracing import argument_types, call_key
 from fxhlo.checking.compare import is_inexact
-from fxhlo.tracing import argument_types, call_key
 
 aten = torch.ops.aten
 

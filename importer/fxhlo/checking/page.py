@@ -4,25 +4,24 @@ import linecache
 import math
 import re
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from jax.extend.mlir import ir
 
-from fxhlo import modules
-
-if TYPE_CHECKING:
-    from fxhlo.checking.report import Report
+from fxhlo.checking.findings import Fault, NodeResult
+from fxhlo.transforms import modules
 
 _CONTEXT_LINES = 12
 _LONGEST_LISTING = 60  # lines of StableHLO for one node
 
 
-def contents(report: "Report") -> dict[str, Any]:
-    listings = _stablehlo_by_node(report._module) if report._module is not None else {}
+def contents(results: Sequence[NodeResult], found: Sequence[Fault], module: Any) -> dict[str, Any]:
+    listings = _stablehlo_by_node(module) if module is not None else {}
     sources: dict[str, dict[int, str]] = defaultdict(dict)
-    inner = {each.inside[0]: each for fault in reversed(report.faults) for each in fault.nodes[:1] if each.inside}
+    inner = {each.inside[0]: each for fault in reversed(found) for each in fault.nodes[:1] if each.inside}
     nodes = []
-    for node in report.nodes:
+    for node in results:
         # A branch or a loop that holds a fault shows the fault's line.
         place = inner.get(node.node, node)
         if place.line not in sources[place.file] or place.line + _CONTEXT_LINES not in sources[place.file]:
@@ -47,8 +46,7 @@ def contents(report: "Report") -> dict[str, Any]:
         )
     positions = {node["name"]: index for index, node in enumerate(nodes)}
     faults = [
-        positions.get((*fault.nodes[0].inside, fault.nodes[0].node)[0]) if fault.nodes else None
-        for fault in report.faults
+        positions.get((*fault.nodes[0].inside, fault.nodes[0].node)[0]) if fault.nodes else None for fault in found
     ]
     return {"data": {"nodes": nodes, "sources": sources, "faults": faults}}
 

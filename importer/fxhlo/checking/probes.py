@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fxhlo.backends import BackendFailure, ProtocolError, message_of
+from fxhlo.backends.pjrt import Pjrt
+from fxhlo.backends.protocol import BackendFailure, ProtocolError, message_of
 from fxhlo.capture import Captured, Source
 from fxhlo.checking import draws, kinds, rounding
 from fxhlo.checking.compare import Difference, compare, type_text
@@ -15,8 +16,7 @@ from fxhlo.checking.replay import Step
 from fxhlo.checking.rounding import SEVERAL, Expectation, Verdict
 from fxhlo.checking.segments import Segment, measured_symbols
 from fxhlo.options import Options
-from fxhlo.pjrt import Device
-from fxhlo.program import Program
+from fxhlo.runtime import Runtime
 
 WRONG = "wrong"
 FEW_NODES = 16  # for so many, the dearer allowance costs little
@@ -45,10 +45,10 @@ class Finding(NamedTuple):
     is_certain: bool = True  # whether the loosest allowance for rounding is exceeded too
 
 
-def called(program: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def called(function: Callable[..., Any], *args: Any) -> Any:
     """Whatever goes wrong in a call that is known to be valid is the back end's doing."""
     try:
-        return program(*args, **kwargs)
+        return function(*args)
     except (BackendFailure, ProtocolError):
         raise
     except Exception as error:
@@ -97,7 +97,7 @@ class Bench:
 
     def program(
         self, probe: Probe, results: Sequence[Node], given: Mapping[Node, Any], **changes: Any
-    ) -> tuple[Program, list[Any]]:
+    ) -> tuple[Runtime, list[Any]]:
         """A module of these nodes, and its arguments."""
         segment = Segment(self.captured, self.reference.sizes, self.weights, self.options)
         copies: dict[Node, Node] = {}
@@ -108,14 +108,14 @@ class Bench:
         for node in probe.nodes:
             copies |= segment.add(self.outline[node], tensor)
         program = segment.program([copies[node] for node in results], **changes)
-        program.reset(seed=0)
+        program.store.reset(seed=0)
         return program, list(segment.arguments.values())
 
     def run(self, probe: Probe, results: Sequence[Node], given: Mapping[Node, Any], **changes: Any) -> Tensors:
         """Raises BackendFailure. The results of a single node are also tried one by one, as some back ends take few."""
         program, arguments = self.program(probe, results, given, **changes)
         try:
-            return dict(zip(results, called(program, *arguments), strict=True))
+            return dict(zip(results, called(program.call, arguments, {}), strict=True))
         except BackendFailure as failure:
             if failure.kind != "refused" or len(results) == 1 or len({*map(kinds.maker, results)}) > 1:
                 raise
@@ -176,11 +176,11 @@ class Bench:
 
     def _draws_on_xla(self, steps: Sequence[Step]) -> Tensors:
         """A draw goes by its place among the module's draws, which the other nodes do not change."""
-        probe, device = Probe(tuple(step.node for step in steps if step.draws), apart=True), self.options.device
-        if not probe.nodes or (device.is_host and not device.is_foreign):
+        probe, backend = Probe(tuple(step.node for step in steps if step.draws), apart=True), self.options.backend
+        if not probe.nodes or (isinstance(backend, Pjrt) and backend.is_host):
             return {}
         try:
-            return self.run(probe, self.results(probe.nodes), self.given(probe), device=Device("cpu"))
+            return self.run(probe, self.results(probe.nodes), self.given(probe), backend=Pjrt("cpu"))
         except BackendFailure:  # a custom call, which only the back end under test has
             return {}
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo import graphs
+from fxhlo.capture import graphs
 from fxhlo.checking import kinds
 from fxhlo.checking.replay import Eager, Replay, Sizes, Step, outputs_of
 from fxhlo.checking.rounding import Expectation

@@ -11,11 +11,12 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fxhlo import graphs, passes
+from fxhlo import passes
+from fxhlo.capture import graphs
+from fxhlo.capture.graphs import leaves, map_leaves
 from fxhlo.checking import kinds
 from fxhlo.checking.compare import is_inexact, wide_dtype
-from fxhlo.decompose import Lowerings
-from fxhlo.graphs import leaves, map_leaves
+from fxhlo.options.lowerings import Lowerings
 from fxhlo_maps import hlo, schemas
 from fxhlo_maps.hlo import TensorType, sizes
 from fxhlo_maps.hlo.dtypes import NARROWER

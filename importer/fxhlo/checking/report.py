@@ -55,7 +55,7 @@ class Report:
 
     def to_html(self) -> str:
         """One page that needs no other file and no network."""
-        return rendering.render("report.html", report=self, **page.contents(self))
+        return rendering.render("report.html", report=self, **page.contents(self.nodes, self.faults, self._module))
 
     def to_json(self) -> str:
         """Numbers that JSON lacks are the strings "inf", "-inf" and "nan". Complex numbers are strings too."""

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from jax.interpreters import mlir
 
-from fxhlo import modules, rendering
+from fxhlo import rendering
+from fxhlo.backends.pjrt import Pjrt
 from fxhlo.checking import rounding
 from fxhlo.checking.compare import is_inexact, typical
 from fxhlo.checking.probes import Bench, Finding
-from fxhlo.pjrt import Device
-from fxhlo.program import Program
+from fxhlo.runtime import Runtime
+from fxhlo.transforms import modules, serializing
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
@@ -44,12 +45,12 @@ class Reproducer:
     def of(cls, bench: Bench, finding: Finding) -> Self:
         probe, given = finding.probe, bench.given(finding.probe)
         results = bench.results(bench.ends(probe))
-        program, arguments = bench.program(probe, results, given, device=Device("cpu"))
+        program, arguments = bench.program(probe, results, given, backend=Pjrt("cpu"))
         judged = [finding.result] if finding.result else results
         expectation, expected = bench.reference.expect(judged, given), []
         for index, result in enumerate(judged):
             if any(bench.outline[node].draws for node in probe.nodes):  # every right back end draws XLA's numbers
-                value = bench.run(probe, results, given, device=Device("cpu"))[result]
+                value = bench.run(probe, results, given, backend=Pjrt("cpu"))[result]
                 expected.append((results.index(result), value, rounding.tolerance(value.dtype, rounding.MANY)))
             else:
                 allowed = expectation.loose(index, rounding.SEVERAL).worst if finding.result is None else 0
@@ -57,15 +58,13 @@ class Reproducer:
         return cls.of_call(program, arguments, {}, expected)
 
     @classmethod
-    def of_call(cls, program: Program, args: Any, kwargs: Any, expected: Sequence[tuple[int, Any, float]]) -> Self:
-        """`program` must run on XLA, which measures the sizes that depend on data."""
-        runtime, slots = program._runtime, program.signature.results
-        arrays, sizes, _ = runtime.device_arguments(*runtime.bind(args, kwargs))
-        text = modules.text(runtime.static_module(runtime.lowered.module, sizes))
+    def of_call(cls, runtime: Runtime, args: Any, kwargs: Any, expected: Sequence[tuple[int, Any, float]]) -> Self:
+        """It must run on XLA, which measures the sizes that depend on data."""
+        (module, inputs), slots = runtime.static_call(args, kwargs), runtime.signature.results
         # A target may narrow a result.
         tensors = [torch.as_tensor(value).to("cpu", slots[at].dtype, copy=True) for at, value, _ in expected]
         rows = [Expected(at, x, allowed * is_inexact(x.dtype)) for (at, _, allowed), x in zip(expected, tensors)]
-        return cls(text, [np.array(array) for array in arrays], rows)
+        return cls(serializing.text(module), [*map(hlo.to_numpy, inputs)], rows)
 
     def write(self, folder: Path, title: str, backend: str | None) -> None:
         """Replaces an earlier reproducer in the folder, and no other file."""

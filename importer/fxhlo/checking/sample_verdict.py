@@ -7,23 +7,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxhlo import backends, graphs, modules
 from fxhlo.archive import samples
 from fxhlo.archive.evidence import Claim, Evidence, Witness
 from fxhlo.archive.samples import Sample
-from fxhlo.backends import BackendFailure
+from fxhlo.backends.pjrt import Pjrt
+from fxhlo.backends.protocol import Backend, BackendFailure
+from fxhlo.capture import graphs
 from fxhlo.checking import alternatives, eager, kinds, rounding
 from fxhlo.checking.compare import compare, is_inexact, type_text, wide_dtype
 from fxhlo.checking.findings import OutputResult
 from fxhlo.checking.probes import Bench, Probe, called
 from fxhlo.checking.rounding import MANY, SEVERAL, Allowance
 from fxhlo.checking.search import Search, distinct
-from fxhlo.checking.trial import SLIGHT, Key, Subject, Trial
-from fxhlo.lower import RANDOM_STATE
-from fxhlo.pjrt import HOST, Device
-from fxhlo.program import Program
-from fxhlo.signature import WEIGHT_ROLES
-from fxhlo.transforms import editing
+from fxhlo.checking.trial import SLIGHT, Key, Subject, Trial, result_positions
+from fxhlo.runtime import Runtime
+from fxhlo.signature.signature import RANDOM_STATE
+from fxhlo.transforms import editing, modules, serializing
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
@@ -32,37 +31,44 @@ _WITNESS_BYTES = 2**26  # of the tensors that go with one
 _FLAT, _FLAT_IN_HALF = 1e-3, 0.25
 
 
-def results_of(program: Program, inputs: Mapping[str, torch.Tensor]) -> dict[Key, torch.Tensor]:
+def results_of(runtime: Runtime, inputs: Mapping[str, torch.Tensor]) -> dict[Key, torch.Tensor]:
     """Outputs, new state and written inputs, for one call on copies of these inputs."""
-    arguments = samples.arguments(program, inputs)
-    results = {(name, "output"): x for name, x in samples.named_outputs(program, program(**arguments)).items()}
-    given, state = samples.named_inputs(program, (), arguments), program.signature.state
-    for slot in program.signature.results:
-        if slot.replaces in state and slot.replaces != RANDOM_STATE:
-            results[slot.name, "state"] = program.weights[slot.name].to(slot.model_dtype)
-        elif slot.replaces and slot.replaces not in state:
-            results[slot.name, "input"] = given[slot.name]
-    return results
+    signature, store = runtime.signature, runtime.store
+    outputs = runtime.call((), arguments := samples.arguments(signature, inputs))
+    given, state = samples.named_inputs(runtime, (), arguments), [name for name in store.state if name != RANDOM_STATE]
+    return (
+        {(name, "output"): x for name, x in samples.named_outputs(signature, outputs).items()}
+        | {(name, "state"): store.current(name).to(store.slots[name].model_dtype) for name in state}
+        | {(name, "input"): given[name] for name in signature.written}
+    )
 
 
-def gather(program: Program, sample: Sample, is_eagers: bool) -> Evidence | None:
+def sample_of(runtime: Runtime, args: Any, kwargs: Any, expected: Any) -> Sample:
+    """The state does not advance. Without `expected` outputs, the program's own are kept."""
+    if isinstance(expected, Sample):  # of an earlier save
+        return expected
+    sample = samples.make(runtime.derived(), args, kwargs, expected)
+    return sample._replace(evidence=_gather(runtime, sample, is_eagers=expected is not None))
+
+
+def _gather(runtime: Runtime, sample: Sample, is_eagers: bool) -> Evidence | None:
     """None for a program that was loaded, or whose graph does not run in eager."""
-    if program._lowered.traced is None:
+    if runtime.lowered.traced is None:
         return None
-    captured, options = program._lowered.traced
-    subject = Subject(captured, replace(options, device=Device("cpu"), cache=None), program._lowered.template)
-    inputs, _, _ = program._runtime.bind((), samples.arguments(program, sample.inputs))
+    xla = Pjrt("cpu")
+    subject = Subject(runtime.lowered, replace(runtime.lowered.traced[1], backend=xla, device=None, cache=None))
+    inputs = runtime.bind((), samples.arguments(runtime.signature, sample.inputs)).inputs
 
     def given(source: Any) -> Any:
-        if source.role == "input":
+        if source.is_input:
             return inputs[source.name]
-        return program.weights[source.name].to(source.example.dtype)
+        return runtime.store.current(source.name).to(source.example.dtype)
 
     with torch.no_grad(), eager.keeping_generators():
         try:
-            trial = Trial(subject, given, {}, draws=RANDOM_STATE in program.signature.state)
+            trial = Trial(subject, given, {}, draws=runtime.signature.draws)
             eagers = dict(zip(subject.outputs, trial.reference.outputs))
-            xlas = results_of(program._derived(program._lowered, Device("cpu")), sample.inputs)
+            xlas = results_of(runtime.derived(backend=xla), sample.inputs)
         except (RuntimeError, Error):
             return None
         eagers |= {(name, "output"): x for name, x in sample.outputs.items() if is_eagers}
@@ -75,10 +81,10 @@ def gather(program: Program, sample: Sample, is_eagers: bool) -> Evidence | None
         is_enough = not (trial.random or trial.hides_nodes) and all(
             each.worst <= SLIGHT for each in allowances.values()
         )
-        return Evidence(claims, [] if is_enough else list(_witnesses(trial, program)))
+        return Evidence(claims, [] if is_enough else list(_witnesses(trial, runtime)))
 
 
-def _witnesses(trial: Trial, program: Program) -> Iterator[Witness]:
+def _witnesses(trial: Trial, runtime: Runtime) -> Iterator[Witness]:
     """One node of each form, and if the outputs hide nodes, all those between steps as they are connected."""
     bench, search = trial.bench, Search(trial.bench)
 
@@ -100,21 +106,17 @@ def _witnesses(trial: Trial, program: Program) -> Iterator[Witness]:
     probes += [Probe(tuple(node for node in bench.outline if not search.is_cut(node)))] * trial.hides_nodes
     for probe in probes:
         if probe.nodes and sum(map(size, bench.ends(probe))) <= _WITNESS_BYTES:
-            yield _witness(bench, probe, program)
+            yield _witness(bench, probe, runtime)
 
 
-def _witness(bench: Bench, probe: Probe, whole: Program) -> Witness:
+def _witness(bench: Bench, probe: Probe, whole: Runtime) -> Witness:
     results, given = bench.results(bench.ends(probe)), bench.given(probe)
     program, arguments = bench.program(probe, results, given, weights="arguments")
-    runtime = program._runtime
-    arrays, sizes, _ = runtime.device_arguments(*runtime.bind(arguments, {}))
-    module = modules.portable(runtime.static_module(runtime.lowered.module, sizes))
-    saved = {name: tensor.dtype for name, tensor in whole._lowered.weights.items()}
+    module, tensors = program.static_call(arguments, {})
+    saved = {name: tensor.dtype for name, tensor in whole.store.initial.items()}
     inputs = [
-        slot.name
-        if slot.role in WEIGHT_ROLES and saved.get(slot.name) == slot.dtype
-        else runtime.device.get(x, HOST).clone()
-        for slot, x in zip(program.signature.arguments, arrays)
+        slot.name if slot.is_weight and saved.get(slot.name) == slot.dtype else x
+        for slot, x in zip(program.signature.arguments, tensors)
     ]
     claims, together = [], None if probe.apart else bench.reference.expect(results, given)
     for index, (result, slot) in enumerate(zip(results, program.signature.results)):
@@ -125,38 +127,41 @@ def _witness(bench: Bench, probe: Probe, whole: Program) -> Witness:
         expected = expectation.values[at].to(slot.dtype)
         allowance = allowance if is_inexact(slot.dtype) else Allowance(0, 0)
         claims.append(Claim(f"{site.op} at {site.source or site.node}", "node", expected, allowance))
-    return Witness(module, inputs, claims)
+    return Witness(serializing.portable(module), inputs, claims)
 
 
 def judge(
-    program: Program, sample: Sample, tolerance: float | None = None
+    runtime: Runtime, sample: Sample, tolerance: float | None = None
 ) -> tuple[dict[Key, torch.Tensor], list[OutputResult]]:
     """Run the sample. Gives the results, and a row for each, and for each node that a witness shows to be wrong."""
-    evidence = sample.evidence or _estimated(program, sample)
+    evidence = sample.evidence or _estimated(runtime, sample)
     weights = {
-        name: program.weights[name] for each in evidence.witnesses for name in each.arguments if isinstance(name, str)
+        name: runtime.store.current(name)
+        for each in evidence.witnesses
+        for name in each.arguments
+        if isinstance(name, str)
     }
-    results = results_of(program, sample.inputs)
+    results = results_of(runtime, sample.inputs)
     rows = [_row(claim, results.get((claim.name, claim.role)), tolerance) for claim in evidence.claims]
     for module, arguments, claims in evidence.witnesses if tolerance is None else ():
         given = [weights[each] if isinstance(each, str) else each for each in arguments]
-        nodes = map(_row, claims, _run(program._runtime.device, modules.from_portable(module), given))
+        nodes = map(_row, claims, _run(runtime.backend, serializing.from_portable(module), given))
         rows += [row for row in nodes if not row.ok]
     return results, rows
 
 
-def _run(device: Device, module: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _run(backend: Backend, module: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """One result at a time, if the back end does not take them all."""
     count = len(modules.result_types(module))
     try:
-        return called(backends.call, device, modules.clone(module), tensors)
+        return called(backend.call, modules.clone(module), tensors)
     except BackendFailure as failure:
         if count == 1 or failure.kind != "refused":
             raise
     parts = [modules.clone(module) for _ in range(count)]
     for index, part in enumerate(parts):
         modules.keep_result(part, index)
-    return [result for part in parts for result in _run(device, part, tensors)]
+    return [result for part in parts for result in _run(backend, part, tensors)]
 
 
 def _row(claim: Claim, actual: Any, tolerance: float | None = None) -> OutputResult:
@@ -168,10 +173,10 @@ def _row(claim: Claim, actual: Any, tolerance: float | None = None) -> OutputRes
     return OutputResult(claim.name, claim.role, 0, type_text(claim.expected), difference, allowance.of(difference))
 
 
-def _estimated(program: Program, sample: Sample) -> Evidence:
+def _estimated(runtime: Runtime, sample: Sample) -> Evidence:
     """For a sample that has only its outputs. XLA's run of the module in float64 stands in for eager's."""
-    on_xla = program._derived(program._lowered, Device("cpu"))
-    dtypes = {slot.dtype for slot in (*program.signature.arguments, *program.signature.results)}
+    on_xla = runtime.derived(backend=Pjrt("cpu"))
+    dtypes = {slot.dtype for slot in (*runtime.signature.arguments, *runtime.signature.results)}
     flat = _FLAT_IN_HALF if any(each.is_floating_point and each.itemsize < 4 for each in dtypes) else _FLAT
     expected = {(name, "output"): x for name, x in sample.outputs.items()}
     try:
@@ -181,18 +186,14 @@ def _estimated(program: Program, sample: Sample) -> Evidence:
         return Evidence([Claim(*key, x, (flat * is_inexact(x.dtype),) * 2) for key, x in expected.items()], [])
     claims = []
     for key, x in (xlas | expected).items():
-        noises = [rounding.noise(exact[key[0]], each, x) for each in (x, xlas[key])] if is_inexact(x.dtype) else []
+        noises = [rounding.noise(exact[key], each, x) for each in (x, xlas[key])] if is_inexact(x.dtype) else []
         worst, mean = rounding.allowance(rounding.tolerance(x.dtype, MANY), *noises)
         claims.append(Claim(*key, x, (min(worst, flat), min(mean, flat))))
     return Evidence(claims, [])
 
 
-def _in_float64(program: Program, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    runtime = program._runtime
-    arrays, sizes, _ = runtime.device_arguments(*runtime.bind((), samples.arguments(program, inputs)))
-    module = runtime.static_module(runtime.lowered.module, sizes)
-    wider = {dtype: wide_dtype(dtype) for dtype in hlo.DTYPES if dtype != wide_dtype(dtype)}
-    editing.change_dtypes(module, wider)
-    tensors = [runtime.device.get(array, HOST) for array in arrays]
-    results = backends.call(runtime.device, module, [x.to(wide_dtype(x.dtype)) for x in tensors])
-    return {slot.name: x for slot, x in zip(program.signature.results, results)}
+def _in_float64(runtime: Runtime, inputs: Mapping[str, torch.Tensor]) -> dict[Key, torch.Tensor]:
+    module, tensors = runtime.static_call((), samples.arguments(runtime.signature, inputs))
+    editing.change_dtypes(module, {dtype: wide_dtype(dtype) for dtype in hlo.DTYPES if dtype != wide_dtype(dtype)})
+    results = runtime.backend.call(module, [x.to(wide_dtype(x.dtype)) for x in tensors])
+    return {key: results[index] for key, index in result_positions(runtime.signature).items()}

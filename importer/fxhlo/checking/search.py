@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo import graphs
-from fxhlo.backends import BackendFailure
+from fxhlo.backends.protocol import BackendFailure
+from fxhlo.capture import graphs
 from fxhlo.checking import alternatives, kinds, reducer, rounding
 from fxhlo.checking.compare import Difference, is_inexact
 from fxhlo.checking.finder import Finder

@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxhlo import graphs
-from fxhlo import torch_internals as internals
-from fxhlo.api import import_captured
-from fxhlo.capture import Captured, SizeFacts, Source
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.capture import Captured, SizeFacts, Source, graphs
+from fxhlo.capture.marks import MARK_INPUTS, MARK_OUTPUTS
 from fxhlo.checking.replay import Sizes, Step
-from fxhlo.decompose import Lowerings
-from fxhlo.marks import MARK_INPUTS, MARK_OUTPUTS
 from fxhlo.options import Options
+from fxhlo.options.lowerings import Lowerings
 from fxhlo.passes.aliasing import changes_view
-from fxhlo.program import Program
-from fxhlo.structure import Structure
-from fxhlo.torch_internals import pytree
+from fxhlo.pipeline import import_captured
+from fxhlo.runtime import Runtime
+from fxhlo.signature import Role, Structure
 from fxhlo_maps import schemas
 from fxhlo_maps.hlo import TensorType, sizes
 
@@ -80,7 +79,7 @@ class Segment:
         with self.rewriter.graph.inserting_before(self._first):
             node = self.rewriter.graph.placeholder(name)
         node.meta["val"] = example
-        self.sources.append(weight or Source(node.name, "input", example))
+        self.sources.append(weight or Source(node.name, Role.INPUT, example))
         if weight is None:
             self.arguments[node.name] = value
         self._pass_sizes(_symbols_of([node]))
@@ -139,8 +138,8 @@ class Segment:
         with self.sandbox.active():
             return torch.empty([self.sandbox.number(size) for size in shape], dtype=kind.dtype)
 
-    def program(self, outputs: Sequence[Node], **changes: Any) -> Program:
-        """Call it with `*arguments.values()`. The `changes` are to the options."""
+    def program(self, outputs: Sequence[Node], **changes: Any) -> Runtime:
+        """Call it with `arguments.values()`. The `changes` are to the options."""
         graph = self.rewriter.graph
         graph.erase_node(self._first)
         graph.output(list(outputs))

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxhlo import graphs, modules, passes
-from fxhlo.backends import BackendFailure
-from fxhlo.capture import Captured, Source
+from fxhlo import passes
+from fxhlo.backends.protocol import BackendFailure
+from fxhlo.capture import Source, graphs
 from fxhlo.checking import kinds, rounding
 from fxhlo.checking.compare import Difference, compare
 from fxhlo.checking.findings import Fault
@@ -19,9 +19,11 @@ from fxhlo.checking.replay import Eager, outputs_of
 from fxhlo.checking.rounding import FEW, MANY, Expectation
 from fxhlo.checking.search import Search
 from fxhlo.checking.segments import decomposed_in_place
-from fxhlo.decompose import Lowerings
+from fxhlo.lowering import Lowered
 from fxhlo.options import Options
-from fxhlo.tying import merge_tied_weights
+from fxhlo.options.lowerings import Lowerings
+from fxhlo.signature import Signature
+from fxhlo.transforms import modules
 
 Key = tuple[str, str]  # the name and the role of something that a call gives
 
@@ -29,13 +31,18 @@ Key = tuple[str, str]  # the name and the role of something that a call gives
 SLIGHT = 1e-4
 
 
+def result_positions(signature: Signature) -> dict[Key, int]:
+    sides = {"output": signature.outputs, "state": signature.state, "input": signature.written}
+    return {(name, kind): index for kind, side in sides.items() for name, index in side.items()}
+
+
 class Subject:
     """The graph that was imported, made ready to run in eager."""
 
-    def __init__(self, captured: Captured, options: Options, module: Any, precision: str | None = None) -> None:
-        self.captured, _ = merge_tied_weights(captured)
-        self.options = options
-        lowerings = Lowerings(options, captured.facts)
+    def __init__(self, lowered: Lowered, options: Options, precision: str | None = None) -> None:
+        assert lowered.traced is not None
+        self.captured, self.options, module = lowered.traced[0], options, lowered.template
+        lowerings = Lowerings(options, self.captured.facts)
         # Eager must not run what is under test. The segments give these ops their decompositions back.
         for op in decomposed_in_place(lowerings):
             del lowerings.user_decompositions[op]
@@ -45,7 +52,7 @@ class Subject:
         self.sources = dict(zip(graphs.placeholders(self.graph), self.captured.sources))
         written = [self.captured.sources[index] for index in (*self.captured.updated, *prepared.written)]
         keys = [(name, "output") for name in self.captured.structure.output_names()]
-        keys += [(source.name, "input" if source.role == "input" else "state") for source in written]
+        keys += [(source.name, "input" if source.is_input else "state") for source in written]
         self.outputs: dict[Key, Any] = dict(zip(keys, outputs_of(self.graph), strict=True))
 
 
@@ -85,7 +92,7 @@ class Trial:
         weights = {
             node: source._replace(example=self.reference.inputs[node])
             for node, source in subject.sources.items()
-            if source.role != "input" and source.name not in written
+            if not source.is_input and source.name not in written
         }
         return Bench(self.reference, subject.captured, subject.options, weights)
 
@@ -96,7 +103,7 @@ class Trial:
             return set()
         sources = self.subject.sources.items()
         drawing = [node for node, step in self.reference.outline.items() if step.draws]
-        drawing += [node for node, source in sources if source.role != "input" and source.name in self._random]
+        drawing += [node for node, source in sources if not source.is_input and source.name in self._random]
         following = self.reference.descendants(drawing)
         return {key for key, leaf in self.subject.outputs.items() if isinstance(leaf, Node) and leaf in following}
 
@@ -148,7 +155,7 @@ class Trial:
     def _is_dropped(self, key: Key, actual: Any) -> bool:
         """No rounding explains an update that has left every bit as it was."""
         sources = self.subject.sources.values()
-        written = [each for each in sources if key == (each.name, "input" if each.role == "input" else "state")]
+        written = [each for each in sources if key == (each.name, "input" if each.is_input else "state")]
         return any(actual.shape == self.given(each).shape and actual.equal(self.given(each)) for each in written)
 
     def _has_steps(self, search: Search) -> bool:

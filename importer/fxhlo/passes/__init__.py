@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 from torch.fx import Graph
 
-from fxhlo.decompose import Lowerings
+from fxhlo.capture import Captured
+from fxhlo.capture.tied_weights import refuse_overlapping_state
+from fxhlo.options.lowerings import Lowerings
 from fxhlo.passes.adapt import adapt
 from fxhlo.passes.determinants import factorises_transpose, with_transposes
 from fxhlo.passes.functionalize import Functionalizer
 from fxhlo.passes.inline import Inliner
 from fxhlo.passes.strides import deciding_inputs
 
-__all__ = ["Prepared", "adapt", "prepare"]
+__all__ = ["Prepared", "adapt", "prepare", "prepare_program"]
 
 
 class Prepared(NamedTuple):
@@ -23,6 +25,15 @@ class Prepared(NamedTuple):
     reads_storage: bool = False
     addressed: tuple[int, ...] = ()
     strided: tuple[int, ...] = ()  # the placeholders whose strides decide what a write reaches
+
+
+def prepare_program(captured: Captured, lowerings: Lowerings) -> Prepared:
+    """For a whole program, whose `written` also holds what torch had functionalised already."""
+    prepared = prepare(captured.graph, lowerings)
+    written = (*captured.updated, *prepared.written)
+    refuse_overlapping_state(captured.sources, sorted(written))
+    read_only = {index: each for index, each in enumerate(captured.sources) if not (each.is_input or index in written)}
+    return prepared._replace(graph=adapt(prepared.graph, lowerings, read_only, captured.model), written=written)
 
 
 def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:

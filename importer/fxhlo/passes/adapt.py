@@ -6,13 +6,13 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from fxhlo.capture import Source
-from fxhlo.decompose import Lowerings
-from fxhlo.graphs import placeholders
+from fxhlo.capture.graphs import placeholders
+from fxhlo.options.lowerings import Lowerings
 from fxhlo.passes.custom import run_pass
 from fxhlo.passes.outline import Outliner, has_marks, region
 from fxhlo_maps import schemas
 from fxhlo_maps.calling import Rule
-from fxhlo_maps.rules.quantized import TYPED_RULES
+from fxhlo_maps.rules.quantized.pt2e import TYPED_RULES
 
 _REGION = Rule(region)
 

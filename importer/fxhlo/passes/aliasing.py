@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxhlo.graphs import leaves
-from fxhlo.torch_internals import example_value
-from fxhlo.tracing import Tracer
+from fxhlo.adapters.torch_internals import example_value
+from fxhlo.capture.graphs import leaves
+from fxhlo.capture.tracing import Tracer
 from fxhlo_maps import schemas
 
 aten = torch.ops.aten

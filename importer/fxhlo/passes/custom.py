@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo import torch_internals as internals
-from fxhlo.graphs import ORIGINAL_OP, attribute, leaves, map_leaves, placeholders, result_type, site_of
-from fxhlo.tracing import Tracer, argument_types, call_key
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.capture.graphs import ORIGINAL_OP, attribute, leaves, map_leaves, placeholders, result_type, site_of
+from fxhlo.capture.tracing import Tracer, argument_types, call_key
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType
 

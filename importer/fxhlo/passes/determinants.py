@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo.graphs import Rewriter, attribute, map_leaves
-from fxhlo.torch_internals import expression
+from fxhlo.adapters.torch_internals import expression
+from fxhlo.capture.graphs import Rewriter, attribute, map_leaves
 from fxhlo_maps.hlo import sizes
 
 aten = torch.ops.aten

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo.graphs import REREAD, Rewriter, attribute, map_leaves, placeholders, result_type, site_of
+from fxhlo.adapters.torch_internals import UnsupportedOperatorException, expression
+from fxhlo.capture.graphs import REREAD, Rewriter, attribute, map_leaves, placeholders, result_type, site_of
+from fxhlo.capture.tracing import Tracer, argument_types
 from fxhlo.passes.aliasing import Aliases, changes_view, overlaps_itself, producer, written_tensors
-from fxhlo.torch_internals import UnsupportedOperatorException, expression
-from fxhlo.tracing import Tracer, argument_types
 from fxhlo_maps import schemas
 from fxhlo_maps.decompositions.aliasing import is_invertible, read_storage, resize_storage, write_through
 from fxhlo_maps.errors import UnsupportedError

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo.decompose import Lowerings
-from fxhlo.graphs import Rewriter, attribute, leaves, map_leaves, placeholders
-from fxhlo.tracing import argument_types
+from fxhlo.capture.graphs import Rewriter, attribute, leaves, map_leaves, placeholders
+from fxhlo.capture.tracing import argument_types
+from fxhlo.options.lowerings import Lowerings
 from fxhlo_maps import schemas
 from fxhlo_maps.hlo import TensorType
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo import composites
-from fxhlo.graphs import ORIGINAL_OP, REREAD, attribute, leaves, site_of
-from fxhlo.marks import MARK_INPUTS, MARK_OUTPUTS
+from fxhlo.capture.graphs import ORIGINAL_OP, REREAD, attribute, leaves, site_of
+from fxhlo.capture.marks import MARK_INPUTS, MARK_OUTPUTS
+from fxhlo.options import composites
 from fxhlo.passes.custom import BORROWED_PLACE
 from fxhlo_maps.errors import UnsupportedError
 

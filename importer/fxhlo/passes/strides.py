@@ -15,9 +15,9 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from fxhlo.graphs import placeholders, result_type, site_of
+from fxhlo.capture.graphs import placeholders, result_type, site_of
+from fxhlo.capture.tracing import Tracer
 from fxhlo.passes.aliasing import Aliases, changes_view, written_tensors
-from fxhlo.tracing import Tracer
 from fxhlo_maps import schemas
 from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import Guard

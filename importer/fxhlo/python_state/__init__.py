@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fxhlo import places
-from fxhlo import torch_internals as internals
-from fxhlo.capture import Captured
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.capture import Captured, locations
 from fxhlo.python_state import changes, holders
 from fxhlo.python_state.calls import Calls, owner_of
 from fxhlo.python_state.carrying import fits
@@ -21,6 +20,7 @@ from fxhlo.python_state.likeness import draws_numbers
 from fxhlo.python_state.probe import Route, later_difference
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.python_state.unknown import Dependence, Origin, require_known
+from fxhlo.signature import Role
 from fxhlo_maps.errors import UnsupportedError
 
 __all__ = ["Route", "capture", "owner_of", "require_known", "unchanged", "without_draws"]
@@ -97,7 +97,7 @@ def _with_own_constants(captured: Captured, real: Snapshot) -> Captured:
         return captured
     sources = [
         each._replace(example=each.example.clone())
-        if each.role == "constant" and id(each.example) not in real.objects
+        if each.role is Role.CONSTANT and id(each.example) not in real.objects
         else each
         for each in captured.sources
     ]
@@ -120,7 +120,7 @@ def _dependence_behind(error: BaseException | None) -> Origin | None:
 
 
 def _line_of(error: Exception) -> str:
-    frame = places.last_users_frame(error.__cause__ or error)
+    frame = locations.last_users_frame(error.__cause__ or error)
     return f" (at {frame.filename}:{frame.lineno})" if frame else ""
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fxhlo import places
-from fxhlo import torch_internals as internals
+from fxhlo.adapters.storage import storage_identity
+from fxhlo.capture import locations
 from fxhlo.python_state import changes
 from fxhlo.python_state.carrying import Carrier
 from fxhlo.python_state.draws import Draws
@@ -53,10 +53,10 @@ class Calls:
         """`start` is the model as it is now."""
         with self.carrier.lend_numbers(start):
             self.seen = before = Snapshot(self.model, arrays_from=start) if self.carrier.numbers else start
-            memory = [(x, internals.storage_identity(x)) for x in before.objects.values() if is_dense(x)]
+            memory = [(x, storage_identity(x)) for x in before.objects.values() if is_dense(x)]
             with noticing_dependence(), self.draws.withheld(before):
-                require_known(outputs := places.run(call, args, kwargs))
-        for tensor in (tensor for tensor, storage in memory if internals.storage_identity(tensor) != storage):
+                require_known(outputs := locations.run(call, args, kwargs))
+        for tensor in (tensor for tensor, storage in memory if storage_identity(tensor) != storage):
             name = next(name for name, slot in before.slots.items() if slot.value is tensor)
             raise UnsupportedError(f"it assigns to {name}.data, which tracing cannot follow; use {name}.copy_(...)")
         outputs, self.changes = self.carrier.write_back(changes.since(before, self.model), outputs)

@@ -14,17 +14,19 @@ from typing import Any
 
 import torch
 
-from fxhlo import torch_internals as internals
+from fxhlo.adapters import storage
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters.patching import intercepted
+from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured
-from fxhlo.graphs import placeholders
-from fxhlo.patching import intercepted
+from fxhlo.capture.graphs import placeholders
+from fxhlo.capture.tied_weights import overlap
 from fxhlo.python_state import holders
 from fxhlo.python_state.changes import Change
 from fxhlo.python_state.likeness import written_weights
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.python_state.unknown import require_known
-from fxhlo.torch_internals import pytree
-from fxhlo.tying import overlap
+from fxhlo.signature import Role
 
 aten = torch.ops.aten
 
@@ -55,7 +57,9 @@ class Carrier:
     def add_written(self, captured: Captured, seen: Snapshot) -> bool:
         """Those that the call writes to in place, and that it had `seen` as they really are."""
         known = {id(tensor) for tensor in (*self._written, *self.tensors.values())}
-        real = [each.example for each in captured.sources if each.role == "constant" and id(each.example) not in known]
+        real = [
+            each.example for each in captured.sources if each.role is Role.CONSTANT and id(each.example) not in known
+        ]
         if not any(id(tensor) in seen.objects for tensor in real):
             return False
         found = [each for each in written_weights(captured) if id(each) in seen.objects.keys() - known]
@@ -96,7 +100,7 @@ class Carrier:
         """A write in place reaches every tensor in the same memory, where an assignment reaches only one name."""
         if not fits(change.old, change.new) or not isinstance(real := self.real_value(change), torch.Tensor):
             return False
-        sharers = self._by_storage.get(internals.storage_identity(real), [])
+        sharers = self._by_storage.get(storage.storage_identity(real), [])
         is_inherited = change.name not in self._real.slots
         users = self._instances[change.slot.holder.kind] if is_inherited else 1  # type: ignore[attr-defined]
         return users == 1 and sum(other is real or overlap(real, other) for other in sharers) == 1
@@ -106,7 +110,7 @@ class Carrier:
         found: dict[int, list[torch.Tensor]] = {}
         for slot in self._real.slots.values():
             if is_dense(slot.value):
-                found.setdefault(internals.storage_identity(slot.value), []).append(slot.value)
+                found.setdefault(storage.storage_identity(slot.value), []).append(slot.value)
         return found
 
     @functools.cached_property
@@ -155,8 +159,8 @@ class Carrier:
         sources = list(captured.sources)
         for name, tensor in self.tensors.items():
             for index, source in enumerate(sources):
-                if source.role == "constant" and _is_tensor(source.example, tensor):
-                    sources[index] = source._replace(name=name, role="buffer")
+                if source.role is Role.CONSTANT and _is_tensor(source.example, tensor):
+                    sources[index] = source._replace(name=name, role=Role.BUFFER)
         return replace(captured, sources=sources)
 
 
@@ -167,7 +171,7 @@ def fits(old: Any, new: Any) -> bool:
 
 
 def _is_tensor(example: Any, tensor: torch.Tensor) -> bool:
-    return isinstance(example, torch.Tensor) and internals.identity(example) == internals.identity(tensor)
+    return isinstance(example, torch.Tensor) and storage.identity(example) == storage.identity(tensor)
 
 
 def _fits_number(number: Any, tensor: torch.Tensor) -> bool:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fxhlo import torch_internals as internals
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.capture.tied_weights import extent
 from fxhlo.python_state import holders
 from fxhlo.python_state.holders import Holder
 from fxhlo.python_state.snapshot import Slot, Snapshot, nested_in
 from fxhlo.python_state.unknown import Unknown
-from fxhlo.tying import extent
 
 _LINES_SHOWN = 3
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo import places
-from fxhlo.patching import assigned, intercepted
+from fxhlo.adapters.patching import assigned, intercepted
+from fxhlo.capture import locations
 from fxhlo.python_state.snapshot import Snapshot, is_library
 from fxhlo.python_state.unknown import Origin, Unknown
 
@@ -93,7 +93,7 @@ class Draws:
                 return method(*args, **kwargs)
             is_uniform = verb in _UNIFORM and not kwargs and len(args) in ((0, 2) if verb == "uniform" else (0,))
             span = (args or (0, 1)) if is_uniform and all(type(each) in (int, float) for each in args) else None
-            drawn = Unknown(Origin(name, places.users_line()), span=span)
+            drawn = Unknown(Origin(name, locations.users_line()), span=span)
             return drawn.need_() if verb == "shuffle" or "out" in kwargs else drawn
 
         return call
@@ -101,7 +101,7 @@ class Draws:
     def _is_models(self, frame: types.FrameType) -> bool:
         """Not another thread's, torch's own, or that of a library that is being imported."""
         is_ours = threading.get_ident() == self._thread and not is_library(frame.f_globals.get("__name__"))
-        return is_ours and not any(each.f_code.co_name == "<module>" for each in places.traced_frames(frame))
+        return is_ours and not any(each.f_code.co_name == "<module>" for each in locations.traced_frames(frame))
 
     def _new_generator(self, original: Callable[..., Any], seed: Any = None) -> Any:
         if seed is None and self._is_models(_caller()):
@@ -110,16 +110,16 @@ class Draws:
 
     def _seed(self, original: Callable[..., None], generator: Any, a: Any = None, *args: Any, **kwargs: Any) -> None:
         if a is None and self._is_models(_caller()):
-            Unknown(Origin("random.Random()", places.users_line())).need_()
+            Unknown(Origin("random.Random()", locations.users_line())).need_()
         original(generator, a, *args, **kwargs)
 
     def _seed_torch(self, original: Callable[[int], Any], seed: int) -> torch.Generator:
-        self.torch_seeded_at = places.users_line()
+        self.torch_seeded_at = locations.users_line()
         return torch.default_generator
 
     def _system_bytes(self, original: Callable[[int], bytes], count: int) -> bytes:
         if self._is_models(frame := _caller()):
-            self.entropy.append(Origin("an unseeded generator", places.users_line(frame)))
+            self.entropy.append(Origin("an unseeded generator", locations.users_line(frame)))
         return original(count)
 
 

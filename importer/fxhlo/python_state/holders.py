@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo import torch_internals as internals
-from fxhlo.graphs import leaves
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.capture.graphs import leaves
 
 ABSENT: Any = object()
 Contents = dict[Any, Any]

@@ -8,15 +8,15 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node
 
-from fxhlo import graphs, passes, places
-from fxhlo.capture import Captured
-from fxhlo.decompose import Lowerings
-from fxhlo.graphs import leaves, map_leaves, placeholders
-from fxhlo.guards import fails
+from fxhlo import passes
+from fxhlo.adapters.torch_internals import SYMBOLIC
+from fxhlo.capture import Captured, graphs, locations
+from fxhlo.capture.graphs import leaves, map_leaves, placeholders
+from fxhlo.capture.tied_weights import merge_tied_weights
+from fxhlo.capture.tracing import call_key
 from fxhlo.options import Options
-from fxhlo.torch_internals import SYMBOLIC
-from fxhlo.tracing import call_key
-from fxhlo.tying import merge_tied_weights
+from fxhlo.options.lowerings import Lowerings
+from fxhlo.signature.guards import fails
 from fxhlo_maps import schemas
 from fxhlo_maps.decompositions.aliasing import write_through
 from fxhlo_maps.hlo import TensorType, sizes
@@ -25,24 +25,22 @@ aten = torch.ops.aten
 
 
 def _without_writes(captured: Captured) -> tuple[Captured, passes.Prepared]:
-    captured, _ = merge_tied_weights(captured)
+    captured = merge_tied_weights(captured)
     return captured, passes.prepare(captured.graph, Lowerings(Options(), captured.facts))
 
 
 def written_weights(captured: Captured) -> list[torch.Tensor]:
     captured, prepared = _without_writes(captured)
-    return [source.example for index in prepared.written if (source := captured.sources[index]).role != "input"]
+    return [source.example for index in prepared.written if not (source := captured.sources[index]).is_input]
 
 
 class Likeness:
     def __init__(self, captured: Captured) -> None:
         captured, prepared = _without_writes(captured)
         self._facts, nodes = captured.facts, placeholders(prepared.graph)
-        self.inputs = [node for node, source in zip(nodes, captured.sources) if source.role == "input"]
+        self.inputs = [node for node, source in zip(nodes, captured.sources) if source.is_input]
         self.outputs = leaves(prepared.graph.output_node().args[0])
-        self._weights = {
-            node: source.example for node, source in zip(nodes, captured.sources) if source.role != "input"
-        }
+        self._weights = {node: source.example for node, source in zip(nodes, captured.sources) if not source.is_input}
         self._varying = {node for node in self.inputs if not _is_number(node)}  # with data or with random numbers
         self._readers: dict[sympy.Symbol, Node] = {}  # where each size that comes from data is read
         # For the two calls that are being compared: the later one's inputs and sizes, by the first one's.
@@ -56,9 +54,9 @@ class Likeness:
 
     def unread_weights(self) -> list[torch.Tensor]:
         """Those on whose values at the start nothing that the graph gives depends."""
-        waiting, read = [leaf for leaf in map(_settled, self.outputs) if isinstance(leaf, Node)], set()
+        waiting, read = [leaf for leaf in map(_resolved, self.outputs) if isinstance(leaf, Node)], set()
         waiting += [
-            self._readers[symbol] for symbol in _symbols_in([*map(_settled, self.outputs)]) & self._readers.keys()
+            self._readers[symbol] for symbol in _symbols_in([*map(_resolved, self.outputs)]) & self._readers.keys()
         ]
         while waiting:
             if (node := waiting.pop()) not in read:
@@ -77,7 +75,7 @@ class Likeness:
         waiting, seen = [(a, b, "") for a, b in zip(first, later)], set()
         while waiting:
             *pair, line = waiting.pop()
-            a, b = map(_settled, pair)
+            a, b = map(_resolved, pair)
             if not (isinstance(a, Node) and isinstance(b, Node)):
                 ours, theirs = (sorted(_symbols_in(x) & self._readers.keys(), key=self._reader) for x in (a, b))
                 if _key(sizes.substituted(a, self._renamed | dict(zip(ours, theirs)))) != _key(b):
@@ -103,7 +101,7 @@ class Likeness:
 
     def _sources(self, node: Node) -> list[Node]:
         """The nodes whose values it needs. A size is no value of the tensor that has it."""
-        arguments = [_settled(leaf) for leaf in _operands(node)]
+        arguments = [_resolved(leaf) for leaf in _operands(node)]
         readers = [self._readers[symbol] for symbol in _symbols_in(arguments) & self._readers.keys()]
         return [leaf for leaf in arguments if isinstance(leaf, Node)] + readers
 
@@ -134,13 +132,13 @@ class Likeness:
             return self._weights[node] if node.op == "placeholder" else node.target(*args, **kwargs)
 
         def value(leaf: Any) -> Any:
-            return computed(leaf) if isinstance(leaf := _settled(leaf), Node) else sizes.substituted(leaf, at)
+            return computed(leaf) if isinstance(leaf := _resolved(leaf), Node) else sizes.substituted(leaf, at)
 
         with torch.no_grad():
             return value(node)
 
 
-def _settled(leaf: Any) -> Any:
+def _resolved(leaf: Any) -> Any:
     """A number as its expression, a body as itself, and a copy as its original."""
     while isinstance(leaf, Node) and isinstance(original := _copied_by(leaf), Node):
         leaf = original
@@ -175,7 +173,7 @@ def _is_same_call(a: Node, b: Node) -> bool:
 
 def _arguments(a: Node, b: Node, line: str) -> list[tuple[Any, Any, str]]:
     site = graphs.site_of(b)
-    line = site.source if site.file and places.is_users_file(site.file) else line
+    line = site.source if site.file and locations.is_users_file(site.file) else line
     return [(x, y, line) for x, y in zip(_operands(a), _operands(b))]
 
 

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxhlo import torch_internals as internals
+from fxhlo.adapters import storage
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured
+from fxhlo.capture.shape_specs import dynamic_axes
 from fxhlo.python_state.calls import Calls
 from fxhlo.python_state.likeness import Likeness, written_weights
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.python_state.unknown import Origin, Unknown
-from fxhlo.shape_specs import dynamic_axes
-from fxhlo.torch_internals import pytree
 
 _MOST_CALLS = 6
 
@@ -62,16 +63,16 @@ class _Probe:
     def __init__(self, calls: Calls, route: Route, example: Any, captured: Captured) -> None:
         self._calls, self._step = calls, route.step
         self._leaves, self._tree = pytree.tree_flatten(example)
-        traced = [source.example for source in captured.sources if source.role == "input"]
+        traced = [source.example for source in captured.sources if source.is_input]
         self._given = [index for index, each in enumerate(traced) if isinstance(each, torch.Tensor | torch.SymInt)]
         # One that is overwritten unread, such as a table that the first call fills, needs no other values.
         written, overwritten = written_weights(captured), Likeness(captured).unread_weights()
         varying = [*written, *route.trained]
         held = {name: slot.value for name, slot in calls.real.slots.items() if is_dense(slot.value)}
-        names = {internals.identity(tensor): name for name, tensor in (held | calls.carrier.tensors).items()}
-        self._weights = {names[key]: each for each in varying if (key := internals.identity(each)) in names}
-        kept = {*map(internals.identity, overwritten)} - {*map(internals.identity, route.trained)}
-        self._renewed = [name for name, each in self._weights.items() if internals.identity(each) not in kept]
+        names = {storage.identity(tensor): name for name, tensor in (held | calls.carrier.tensors).items()}
+        self._weights = {names[key]: each for each in varying if (key := storage.identity(each)) in names}
+        kept = {*map(storage.identity, overwritten)} - {*map(storage.identity, route.trained)}
+        self._renewed = [name for name, each in self._weights.items() if storage.identity(each) not in kept]
         self.examples = [*(self._leaves[index] for index in self._given), *map(self._weights.get, self._renewed)]
         self.dynamic_shapes = [*(dynamic_axes(traced[index]) for index in self._given), *[None] * len(self._renewed)]
         self.trees: list[Any] = []  # of each call's results
@@ -115,8 +116,8 @@ class _Probe:
         args, kwargs = self._tree.unflatten([given.get(index, leaf) for index, leaf in enumerate(self._leaves)])
         with internals.before_writes(noted):
             results = self._calls.make(self._step, args, kwargs, start), [*given.values(), *weights.values()]
-        memory = {*map(internals.storage_identity, filter(is_dense, written))}
-        memory -= {*map(internals.storage_identity, weights.values())}
-        changed = {name for name, x in fakes.items() if is_dense(x) and internals.storage_identity(x) in memory}
+        memory = {*map(storage.storage_identity, filter(is_dense, written))}
+        memory -= {*map(storage.storage_identity, weights.values())}
+        changed = {name for name, x in fakes.items() if is_dense(x) and storage.storage_identity(x) in memory}
         changed |= {change.name for change in self._calls.changes}
         return pytree.tree_map_only(torch.Tensor, torch.clone, results), changed

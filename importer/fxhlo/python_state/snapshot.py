@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fxhlo import torch_internals as internals
+from fxhlo.adapters import torch_internals as internals
 from fxhlo.python_state import holders
 from fxhlo.python_state.holders import ABSENT, Holder
 

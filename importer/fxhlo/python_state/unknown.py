@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo import conditions, places
-from fxhlo.graphs import leaves
-from fxhlo.torch_internals import pytree
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.capture import conditions, locations
+from fxhlo.capture.graphs import leaves
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -88,7 +88,7 @@ class Unknown:
         return self.used_() if any(issubclass(type(each), torch.Tensor) for each in others) else Unknown(self.origin_)
 
     def used_(self) -> "Unknown":
-        return Unknown(replace(self.origin_, use=self.origin_.use or places.users_line()))
+        return Unknown(replace(self.origin_, use=self.origin_.use or locations.users_line()))
 
     def need_(self) -> None:
         _this_thread.needed = self.used_().origin_
@@ -112,7 +112,7 @@ class Unknown:
 
 def _users_frame() -> FrameType:
     frame = sys._getframe()
-    while frame.f_back and not places.is_users_file(frame.f_code.co_filename):
+    while frame.f_back and not locations.is_users_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fxhlo import autograd_internals as autograd
+from fxhlo.adapters import autograd
 from fxhlo_maps.errors import UnsupportedError
 
 Group = Mapping[str, Any]

@@ -14,18 +14,19 @@ import torch
 from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fxhlo import autograd_internals as autograd
-from fxhlo import fidelity, places, python_state
-from fxhlo import torch_internals as internals
-from fxhlo.capture import Captured, SizeFacts
-from fxhlo.decompose import Lowerings
-from fxhlo.exporting import capture_call
-from fxhlo.graphs import leaves, map_leaves
+from fxhlo import python_state
+from fxhlo.adapters import autograd
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.capture import Captured, SizeFacts, fidelity, locations
+from fxhlo.capture.exporting import capture_call
+from fxhlo.capture.graphs import leaves, map_leaves
+from fxhlo.capture.tracing import Tracer
 from fxhlo.options import Options
+from fxhlo.options.lowerings import Lowerings
 from fxhlo.passes.strides import VIEW_OR_COPY
-from fxhlo.structure import as_call
-from fxhlo.torch_internals import pytree
-from fxhlo.tracing import Tracer
+from fxhlo.signature import Role
+from fxhlo.signature.structure import as_call
 from fxhlo.training import products
 from fxhlo.training.optimizers import TracedOptimizer
 from fxhlo.training.recorder import JointRecorder
@@ -63,7 +64,7 @@ def capture_step(
     fidelity.refuse_subclasses(model, example)
 
     def trace(around: Callable[..., Any]) -> Captured:
-        joint = JointTrace(model, *example, dynamic_shapes, options)
+        joint = JointTrace(model, example[0], example[1], dynamic_shapes, options)
         with joint.recording() as call:
             outputs = around(step, *call)
             if optimizer:
@@ -74,7 +75,7 @@ def capture_step(
     def record(module: torch.nn.Module, args: Any, dynamic_shapes: Any) -> Captured:
         joint = JointTrace(module, args, {}, dynamic_shapes, options)
         with joint.recording() as call:
-            outputs = places.run(module.forward, *call)
+            outputs = locations.run(module.forward, *call)
         return joint.captured(outputs)
 
     route = python_state.Route(trace, record, step, [each for each in parameters.values() if each.requires_grad])
@@ -142,11 +143,8 @@ class JointTrace:
             ) from error
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        inputs, structure = iter([self.recorder.stand_in(source) for source in self.call.sources]), self.call.structure
-        given = [
-            (name, tree.unflatten([next(inputs) for _ in range(tree.num_leaves)]))
-            for name, tree in structure.parameters.items()
-        ]
+        structure = self.call.structure
+        given = [*structure.nested([self.recorder.stand_in(source) for source in self.call.sources]).items()]
         return [argument for _, argument in given[: structure.positional]], dict(given[structure.positional :])
 
     def captured(self, outputs: Any) -> Captured:
@@ -157,16 +155,16 @@ class JointTrace:
         graph.output([self.recorder.reference(leaf) for leaf in flat])
         for node in graph.nodes:
             if any(map(sizes.is_symbolic, leaves((node.args, node.kwargs)))):
-                node.args, node.kwargs = map_leaves(self._settled, (node.args, node.kwargs))
+                node.args, node.kwargs = map_leaves(self._replaced, (node.args, node.kwargs))
         for node, source in self.recorder.sources.items():
-            if source.role == "constant" and not node.users:
+            if source.role is Role.CONSTANT and not node.users:
                 graph.erase_node(node)
-            elif source.role == "constant" and source.example.grad_fn is not None:
+            elif source.role is Role.CONSTANT and source.example.grad_fn is not None:
                 raise UnsupportedError(
                     f"{source.name} was computed from parameters before the call; do that in forward"
                 )
             else:
-                sources.append(source._replace(example=node.meta["val"]) if source.role == "input" else source)
+                sources.append(source._replace(example=node.meta["val"]) if source.is_input else source)
         structure = replace(self.call.structure, outputs=tree)
         return Captured(graph, sources, structure, self._facts(), model=self.model, shows_contiguous=True)
 
@@ -176,7 +174,7 @@ class JointTrace:
 
         guards, names = [*facts.guards, *self.tracer.new_guards()], dict(facts.names)
         for symbol in facts.examples:
-            if (size := self._settled(symbol)) == symbol:
+            if (size := self._replaced(symbol)) == symbol:
                 continue
             if isinstance(size, int) and (symbol in names or not self.may_fix_sizes):
                 raise UnsupportedError(
@@ -189,10 +187,10 @@ class JointTrace:
                 low, high = facts.ranges[symbol]
                 guards += [size >= (low or 0)] + ([] if high is None else [size <= high])
         ranges = internals.ranges_of(sandbox.env.var_to_range) | facts.ranges
-        guards, decisions = list(map(self._settled, guards)), self.tracer.decisions.taken()
+        guards, decisions = list(map(self._replaced, guards)), self.tracer.decisions.taken()
         return replace(facts, ranges=ranges, names=names, guards=guards, decisions=decisions)
 
-    def _settled(self, size: Any) -> Any:
+    def _replaced(self, size: Any) -> Any:
         """A size or a condition, without the symbols that the trace has since found equal to something else."""
         if not sizes.is_symbolic(size):
             return size
@@ -213,5 +211,5 @@ def _loss_in(output: Any) -> torch.Tensor:
 
 
 def _where(error: Exception) -> str:
-    frame = places.last_users_frame(error)
+    frame = locations.last_users_frame(error)
     return f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}" if frame else ""

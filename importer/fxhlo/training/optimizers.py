@@ -1,13 +1,14 @@
 """An optimiser's update, recorded after the backward pass. Its state and its rates are ordinary buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxhlo import autograd_internals as autograd
+from fxhlo.adapters import autograd
 from fxhlo.capture import Source
+from fxhlo.signature import Role
 from fxhlo.training.algorithms import Algorithm
 from fxhlo.training.recorder import JointRecorder
 from fxhlo_maps import hlo
@@ -40,7 +41,7 @@ class TracedOptimizer:
         def buffer(name: str, tensor: Tensor) -> Tensor:
             if name in taken:
                 raise UnsupportedError(f"the model has a weight named {name}, which the optimiser needs for its own")
-            return recorder.stand_in(Source(name, "buffer", tensor))
+            return recorder.stand_in(Source(name, Role.BUFFER, tensor))
 
         for group in self.groups:
             trained = {name: parameter for name, parameter in group.parameters.items() if name in gradients}
@@ -66,7 +67,7 @@ class TracedOptimizer:
         tensors = {key: known[key] if key in known else torch.zeros_like(parameter) for key in keys if key != "step"}
         return float(known.get("step", bool(known))) if "step" in keys else None, tensors
 
-    def refresh(self, arguments: set[str]) -> None:
+    def refresh(self, arguments: Container[str]) -> None:
         """Copy the optimiser's current rates into the buffers among a program's `arguments`."""
         if len(self.optimizer.param_groups) != len(self.groups):
             raise InputError("the optimiser has gained or lost a group of parameters; export the step again")
@@ -105,7 +106,7 @@ class _Group:
     def name_of(self, key: str) -> str:
         return f"optimizer.{self.index}.{key}"
 
-    def refresh(self, group: dict[str, Any], arguments: set[str]) -> None:
+    def refresh(self, group: dict[str, Any], arguments: Container[str]) -> None:
         settings, values = self.algorithm.settings(group), self.algorithm.rates(group)
         # A rate that has fallen to 0 is left out, and is honoured as 0.
         values = dict.fromkeys(self.values, 0.0) | values

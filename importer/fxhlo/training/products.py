@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxhlo import autograd_internals as autograd
-from fxhlo_maps.rules.einsum import Label, parse
+from fxhlo.adapters import autograd
+from fxhlo_maps.rules.linalg.einsum import Label, parse
 from fxhlo_maps.schemas import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxhlo import autograd_internals as autograd
-from fxhlo import places
-from fxhlo import torch_internals as internals
-from fxhlo.capture import Source
-from fxhlo.graphs import leaves, map_leaves, type_of
+from fxhlo.adapters import autograd, storage
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.capture import Source, locations
+from fxhlo.capture.graphs import leaves, map_leaves, type_of
+from fxhlo.capture.tracing import Recorder, Tracer
 from fxhlo.passes.strides import may_choose
-from fxhlo.tracing import Recorder, Tracer
+from fxhlo.signature import Role
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.schemas import Op
@@ -51,12 +51,12 @@ class JointRecorder(Recorder):
             node = self.graph.placeholder("x")
         if not is_tensor:
             node.meta["val"] = fake = self.tracer.fake(type_of(example))
-        elif (fake := self._fakes.get(internals.identity(example))) is not None:
+        elif (fake := self._fakes.get(storage.identity(example))) is not None:
             node.meta["val"] = fake  # a tied weight
         else:
             with autograd.unrecorded():
-                self._fakes[internals.identity(example)] = fake = self._fake_like(example)
-                if source.role == "parameter":
+                self._fakes[storage.identity(example)] = fake = self._fake_like(example)
+                if source.role is Role.PARAMETER:
                     autograd.make_parameter(fake, example.requires_grad)
             self.track(fake, node)
         self.sources[node] = source
@@ -68,7 +68,7 @@ class JointRecorder(Recorder):
         return torch.empty_permuted(shape, order, dtype=tensor.dtype, device="cpu" if tensor.is_meta else tensor.device)
 
     def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._fakes[internals.identity(tensor)]
+        return self._fakes[storage.identity(tensor)]
 
     def track(self, result: Any, node: Node) -> None:
         super().track(result, node)
@@ -96,11 +96,11 @@ class JointRecorder(Recorder):
         """A tensor that the model finds outside itself, in a global or a closure, becomes a constant."""
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, internals.FakeTensor):
             return leaf
-        if internals.identity(leaf) not in self._fakes:
-            return self.stand_in(Source(f"constant{len(self.sources)}", "constant", leaf))
+        if storage.identity(leaf) not in self._fakes:
+            return self.stand_in(Source(f"constant{len(self.sources)}", Role.CONSTANT, leaf))
         if leaf.requires_grad:
             source = next(source for source in self.sources.values() if source.example is leaf)
-            if source.role == "parameter":
+            if source.role is Role.PARAMETER:
                 raise UnsupportedError(
                     f"the model reaches {source.name} through a closure or a global; read it from its module instead"
                 )
@@ -123,7 +123,7 @@ class JointRecorder(Recorder):
 
     def note_view_or_copy(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         """The parts of such an op no longer show that strides chose them, so the forward pass keeps the op itself."""
-        if autograd.step_being_differentiated() is None and places.traced_frames() and may_choose(op, args, kwargs):
+        if autograd.step_being_differentiated() is None and locations.traced_frames() and may_choose(op, args, kwargs):
             return self.keep_whole(op, *args, **kwargs)
         return op.decompose(*args, **kwargs)
 
@@ -134,10 +134,10 @@ class JointRecorder(Recorder):
             paths = [path for path, _ in meta.get("nn_module_stack", {}).values()]
             # It belongs to no call of that module, so it has the path and not the class.
             return meta | {"nn_module_stack": {"backward": (paths[-1], "")}} if paths else meta
-        frames = places.traced_frames()
+        frames = locations.traced_frames()
         calls = filter(None, (self._module_call(frame) for frame in reversed(frames)))
         meta = {"nn_module_stack": dict(calls)}
-        if users := next((frame for frame in frames if places.is_users_file(frame.f_code.co_filename)), None):
+        if users := next((frame for frame in frames if locations.is_users_file(frame.f_code.co_filename)), None):
             file, line = users.f_code.co_filename, users.f_lineno
             code = linecache.getline(file, line).strip()
             meta["stack_trace"] = f'File "{file}", line {line}, in {users.f_code.co_name}\n    {code}\n'

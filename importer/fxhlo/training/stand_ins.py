@@ -2,10 +2,11 @@
 
 import torch
 
-from fxhlo import autograd_internals as autograd
+from fxhlo.adapters import autograd
 from fxhlo.capture import Source
 from fxhlo.python_state.holders import Attributes
 from fxhlo.python_state.snapshot import Slot, Snapshot, is_dense
+from fxhlo.signature import Role
 from fxhlo.training.recorder import JointRecorder
 from fxhlo_maps.errors import UnsupportedError
 
@@ -17,18 +18,18 @@ def lend_fake_weights(model: torch.nn.Module, recorder: JointRecorder) -> None:
     fakes = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         is_new = id(parameter) not in fakes
-        fakes[id(parameter)] = recorder.stand_in(Source(name, "parameter", parameter, name in saved))
+        fakes[id(parameter)] = recorder.stand_in(Source(name, Role.PARAMETER, parameter, name in saved))
         if autograd.has_accumulation_hooks(parameter):
             raise UnsupportedError(f"{name} has a post-accumulate-grad hook, but no `.grad` is accumulated here")
         for hook in autograd.gradient_hooks(parameter) if is_new and parameter.requires_grad else ():
             fakes[id(parameter)].register_hook(hook)
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        fakes[id(buffer)] = recorder.stand_in(Source(name, "buffer", buffer, name in saved))
+        fakes[id(buffer)] = recorder.stand_in(Source(name, Role.BUFFER, buffer, name in saved))
 
     for name, slot in Snapshot(model).slots.items():
         if is_dense(tensor := slot.value) and _is_in_a_module(slot, model):
             if id(tensor) not in fakes:
-                fakes[id(tensor)] = recorder.stand_in(Source(name, "constant", tensor))
+                fakes[id(tensor)] = recorder.stand_in(Source(name, Role.CONSTANT, tensor))
             slot.put(fakes[id(tensor)])
 
 

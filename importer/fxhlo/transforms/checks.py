@@ -4,34 +4,40 @@ That status is 0, or the number of a message. Branches and loops pass it on as o
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from jax.extend.mlir import ir
 
-from fxhlo import modules
-from fxhlo.refinement import operations_in, retype
-from fxhlo.transforms import editing
-from fxhlo.transforms.editing import before, terminator, value
+from fxhlo.lowering import Lowered
+from fxhlo.signature import attributes
+from fxhlo.signature.signature import STATUS
+from fxhlo.transforms import editing, modules
+from fxhlo.transforms.editing import before, value
+from fxhlo.transforms.modules import operations_in, retype, terminator
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.hlo.builder import current, run_passes, string_attribute
 from fxhlo_maps.hlo.calls import remove_unused_composites
 from fxhlo_maps.hlo.checks import CHECK
 
-STATUS = "status"
 _MESSAGES = "fxhlo.checks"  # the attribute of the status that says what each number means, from 1 on
 _COSTLY = editing.op_names("dot_general convolution cholesky triangular_solve fft while")
 
 
-def has_marks(module: Any) -> bool:
-    return bool(_marks_in(module.operation))
-
-
-def remove_marks(module: Any) -> None:
-    for mark in _marks_in(module.operation):
-        mark.erase()
-    _clean_up(module)
+def with_checks(lowered: Lowered, in_signature: bool) -> Lowered:
+    """The status becomes a result of the module itself, or else of a second one."""
+    module, signature = lowered.template, lowered.signature
+    if in_signature:
+        add_status(module, signature.updates)
+        return replace(lowered, signature=signature.with_status())
+    if marks := _marks_in(module.operation):
+        lowered = replace(lowered, checks=for_runtime(module, signature.updates))
+        for mark in marks:
+            mark.erase()
+        _clean_up(module)
+    return lowered
 
 
 def add_status(module: Any, updates: Mapping[int, int]) -> None:
@@ -48,9 +54,9 @@ def add_status(module: Any, updates: Mapping[int, int]) -> None:
                 new, old = value(end.operands[result]), value(block.arguments[argument])
                 end.operands[result] = hlo.select(status == 0, new, old).handle
         _also_give(builder.main.regions[0], status)
-        labels = {name: string_attribute(STATUS) for name in ("fxhlo.name", "fxhlo.role")}
+        labels = {name: string_attribute(text) for name, text in attributes.of_slot(STATUS).items()}
         labels[_MESSAGES] = ir.ArrayAttr.get(list(map(string_attribute, messages)))
-        rows = [*modules.labels_of(builder.main, "res_attrs"), ir.DictAttr.get(labels)]
+        rows = [*attributes.read(builder.main, "res_attrs"), ir.DictAttr.get(labels)]
         builder.main.attributes["res_attrs"] = ir.ArrayAttr.get(rows)
         retype(builder.main)
     editing.rewrite(module, {"divide": safe_division, "remainder": safe_division} if messages else {})
@@ -79,7 +85,7 @@ def fits(checking: Any, module: Any) -> bool:
     ours, theirs = (modules.main_of(each).attributes["function_type"].value for each in (checking, module))
     counts = (1, len(theirs.results) + 1)
     is_alike = list(map(str, ours.inputs)) == list(map(str, theirs.inputs)) and len(ours.results) in counts
-    return is_alike and _MESSAGES in modules.labels_of(modules.main_of(checking), "res_attrs")[-1]
+    return is_alike and _MESSAGES in attributes.read(modules.main_of(checking), "res_attrs")[-1]
 
 
 def messages_of(module: Any) -> Sequence[str]:

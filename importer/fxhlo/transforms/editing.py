@@ -11,7 +11,7 @@ import sympy
 import torch
 from jax.extend.mlir import ir
 
-from fxhlo.refinement import operations_in, retype
+from fxhlo.transforms.modules import operations_in, result_types, retype
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.hlo.builder import Builder, Scope, current, run_passes
@@ -58,6 +58,10 @@ def dtype_of(handle: Any) -> torch.dtype:
 
 def dtype_in(kind: Any) -> torch.dtype:
     return _DTYPES[str(kind.element_type)]
+
+
+def result_dtypes(module: Any) -> list[torch.dtype]:
+    return list(map(dtype_in, result_types(module)))
 
 
 def value(handle: Any) -> Value:
@@ -172,10 +176,6 @@ def producer(handle: Any) -> Any:
     return None if isinstance(owner := handle.owner, ir.Block) else owner.operation
 
 
-def terminator(region: Any) -> Any:
-    return region.blocks[0].operations[-1].operation
-
-
 def constant_values(handle: Any) -> np.ndarray | None:
     """The elements of a constant, less their repetitions by broadcasting, or None for any other value."""
     while (source := producer(handle)) and source.name.endswith(("broadcast_in_dim", "reshape")):
@@ -208,13 +208,19 @@ def depends_on_data(handle: Any) -> bool:
 
 def inline_composites(module: Any) -> None:
     functions = ir.SymbolTable(module.operation)
-    while composites := operations_in(functions["main"].operation, "stablehlo.composite"):
-        for composite in composites:
-            copy = functions[composite.attributes["decomposition"].value].clone(ir.InsertionPoint(composite)).operation
-            results = move_body(copy.regions[0], composite.operands, composite)
-            copy.erase()
-            replace(composite, results)
+    for composite in operations_in(functions["main"].operation, "stablehlo.composite"):
+        replace(composite, inlined(composite, functions))
     run_passes(module, "symbol-dce")
+
+
+def inlined(composite: Any, functions: Any) -> list[Any]:
+    """Put the ops of a composite's decomposition before it, and give their results."""
+    copy = functions[composite.attributes["decomposition"].value].clone(ir.InsertionPoint(composite)).operation
+    for inner in operations_in(copy, "stablehlo.composite"):
+        replace(inner, inlined(inner, functions))
+    results = move_body(copy.regions[0], composite.operands, composite)
+    copy.erase()
+    return results
 
 
 def move_body(region: Any, arguments: Sequence[Any], place: Any) -> list[Any]:

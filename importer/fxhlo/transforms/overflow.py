@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from fxhlo import modules
-from fxhlo.refinement import operations_in
+from fxhlo.lowering import diagnostics
 from fxhlo.transforms import editing
 from fxhlo.transforms.editing import copy_of, value
+from fxhlo.transforms.modules import operations_in
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 from fxhlo_maps.hlo.checks import mark_check
@@ -23,7 +23,7 @@ def mark_checks(module: Any) -> None:
     with editing.editing(module) as builder:
         found = [(each, test) for each in operations_in(builder.main) if (test := _test_for(each))]
         for operation, test in found:
-            op, place = operation.name.removeprefix("stablehlo."), modules.place(operation.location)
+            op, place = operation.name.removeprefix("stablehlo."), diagnostics.source_of(operation.location)
             with editing.after(operation):
                 holds = functools.partial(test, operation, value(operation.result), *map(value, operation.operands))
                 mark_check(holds, f"the result of {op} does not fit 32 bits, and the target has no 64-bit types{place}")

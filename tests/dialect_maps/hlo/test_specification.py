@@ -9,8 +9,10 @@ from jax.extend.mlir import ir
 from torch import linalg
 
 import fxhlo
-from fxhlo import backends, modules
-from fxhlo.refinement import operations_in, refine, retype
+from fxhlo import backends
+from fxhlo.transforms import modules, serializing
+from fxhlo.transforms.modules import operations_in, retype
+from fxhlo.transforms.refinement import refine
 from support import assert_matches_eager
 
 
@@ -26,7 +28,7 @@ def operands_of(name, function, *args):
         end.erase()
         del main.attributes["res_attrs"]
         retype(main)
-    results = iter(backends.run(modules.portable(module), program.arguments(*args)))
+    results = iter(backends.run(serializing.portable(module), program.arguments(*args)))
     return [
         ({key: str(op.attributes[key]) for key in op.attributes}, *(next(results) for _ in op.operands)) for op in found
     ]
@@ -129,4 +131,4 @@ def test_a_saved_module_with_real_dynamic_slice_is_still_refined():
       return %y : tensor<?xf32>
     }""")
     refine(module)
-    assert backends.run(modules.portable(module), [np.arange(4, dtype=np.float32)])[0].tolist() == [1, 2]
+    assert backends.run(serializing.portable(module), [np.arange(4, dtype=np.float32)])[0].tolist() == [1, 2]

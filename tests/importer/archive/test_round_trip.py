@@ -14,8 +14,8 @@ from torch import nn
 from torch.export import Dim
 
 import fxhlo
-from fxhlo import pjrt
 from fxhlo.archive import folder, samples
+from fxhlo.backends import pjrt
 from support import assert_same
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -100,7 +100,7 @@ def test_a_folder_of_format_1_opens():
             program({"ids": torch.tensor(ids)}, mode)
     program.reset()
     sample = folder.read(FORMAT_1).sample
-    torch.testing.assert_close(samples.run(program, sample.inputs), sample.outputs)
+    torch.testing.assert_close(samples.run(program._runtime, sample.inputs), sample.outputs)
 
 
 def test_other_tools_can_read_the_files(tmp_path):
@@ -243,7 +243,7 @@ def test_load_takes_a_device_and_a_cache(saved, linear, tmp_path, monkeypatch):
     x = torch.randn(5, 4)
     expected = linear(x)
     assert_same(fxhlo.load(saved, device="cpu", cache=tmp_path / "cache")(x), expected)
-    monkeypatch.delattr(pjrt.Device, "_compile")
+    monkeypatch.delattr(pjrt.Pjrt, "_compile")
     assert_same(fxhlo.load(str(saved), device="cpu", cache=tmp_path / "cache")(x), expected)
     with pytest.raises(fxhlo.Error, match="no PJRT device 'abacus'"):
         fxhlo.load(saved, device="abacus")(x)

@@ -9,7 +9,8 @@ import torch
 
 import fxhlo
 from faults import WRONG_SIN, aten
-from fxhlo import backends, pjrt
+from fxhlo import backends
+from fxhlo.backends import pjrt
 from fxhlo.checking.compare import compare
 
 
@@ -147,7 +148,7 @@ def test_a_second_check_compiles_nothing_if_there_is_a_cache(tmp_path, monkeypat
         return fxhlo.check(lambda x: x.sin(), (torch.ones(3),), cache=tmp_path, **WRONG_SIN).first_divergence.op
 
     assert culprit() == "aten.sin.default"
-    monkeypatch.setattr(pjrt.Device, "_compile", lambda *_: pytest.fail("it compiled again"))
+    monkeypatch.setattr(pjrt.Pjrt, "_compile", lambda *_: pytest.fail("it compiled again"))
     assert culprit() == "aten.sin.default"
 
 

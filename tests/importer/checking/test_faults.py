@@ -11,9 +11,9 @@ from torch import nn
 
 import fxhlo
 from faults import source_of
-from fxhlo import backends, modules
+from fxhlo import backends
 from fxhlo.checking.search import Search
-from fxhlo.transforms import editing
+from fxhlo.transforms import editing, serializing
 from mutation.mutants import DroppedUpdate, Mutant, only_user
 from young_compilers import Counting, fragile, lacking, limited
 
@@ -129,9 +129,9 @@ def multiplying_in(dtype, then=backends.run):
         return editing.copy_of(op, [x.to(dtype).to(x.dtype) for x in (a, b)])
 
     def backend(artifact, arrays):
-        module = modules.from_portable(artifact)
+        module = serializing.from_portable(artifact)
         editing.rewrite(module, {"dot_general": coarse, "convolution": coarse})
-        return then(modules.portable(module), arrays)
+        return then(serializing.portable(module), arrays)
 
     return backend
 

@@ -8,6 +8,7 @@ import fxhlo
 from fxhlo import backends
 from fxhlo.archive import folder
 from fxhlo.checking import sample_verdict
+from fxhlo.runtime import Runtime
 from mutation.mutants import DroppedUpdate, Mutant
 from young_compilers import limited
 
@@ -17,7 +18,7 @@ WRONG_TANH = Mutant("planted", "tanh's scale")
 
 def failures(path, backend):
     lowered, sample = folder.read(path)
-    _, rows = sample_verdict.judge(fxhlo.Program(lowered, backends.device_for(backend)), sample)
+    _, rows = sample_verdict.judge(Runtime(lowered, backends.find(backend)), sample)
     assert rows
     return [row.label for row in rows if not row.ok]
 

@@ -102,8 +102,7 @@ def test_the_state_stays_on_the_device_and_is_updated_in_place():
     assert "f64" not in step.text()
 
     def address():
-        store = step._runtime.store
-        return store.arrays(step._runtime.device)[store.names.index("first.weight.exp_avg")].unsafe_buffer_pointer()
+        return step._runtime.store.arrays(["first.weight.exp_avg"])[0].unsafe_buffer_pointer()
 
     before = address()
     step(*batch())

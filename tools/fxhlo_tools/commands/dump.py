@@ -46,7 +46,7 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
     program: Any = saved.load(call, terminal)[0] if saved.is_named(call) and call.dialect != "torch" else None
     model = None if program else sources.load(call, terminal)
     with terminal.tracing(f"Importing {call.model}"):
-        from fxhlo.integrations import torch_mlir
+        from fxhlo.bridges import torch_mlir
 
         if model and call.dialect == "torch":
             text = torch_mlir.torch_dialect(model.exported(), locations=call.locations)

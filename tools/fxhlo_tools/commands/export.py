@@ -40,12 +40,12 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         raise UsageError("--sample needs a PyTorch model, and the fxhlo format")
     with terminal.progress("Loading torch"):
         import fxhlo
-        from fxhlo import modules
         from fxhlo.archive.replacing import check_destination
+        from fxhlo.transforms import serializing
     try:
         check_destination(call.output)
         if call.target_version is not None:
-            modules.check_version(call.target_version)
+            serializing.check_version(call.target_version)
     except (fxhlo.ArchiveError, ValueError) as error:
         raise UsageError(str(error)) from error
 
@@ -55,7 +55,7 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         if kept and call.format == "fxhlo":
             from fxhlo.archive import samples
 
-            sample = {"kwargs": samples.arguments(program, kept.inputs), "expected": kept}
+            sample = {"kwargs": samples.arguments(program.signature, kept.inputs), "expected": kept}
     else:
         model = sources.load(call, terminal)
         if call.sample and not model.has_example:
@@ -75,7 +75,7 @@ def _eager_outputs(model: "Model", program: "fxhlo.Program") -> Any:
 
     from fxhlo.checking import eager
 
-    if "random_state" in program.signature.state:
+    if program.signature.draws:
         return None
     module = model.module.module() if isinstance(model.module, ExportedProgram) else model.module
     args, kwargs = eager.arguments((model.args, model.kwargs))

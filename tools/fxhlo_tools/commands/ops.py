@@ -27,7 +27,7 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         raise UsageError("these flags apply to a model, so name one")
     else:
         with terminal.progress("Loading torch"):
-            from fxhlo import inventory
+            from fxhlo.lowering import inventory
 
             kinds = inventory.built_in()
         terminal.print(_table([("op", "lowered by"), *kinds.items()]))
@@ -40,7 +40,7 @@ def _list_model(call: argparse.Namespace, terminal: Terminal) -> None:
     refusal = None
     with terminal.tracing(f"Importing {call.model}"):
         import fxhlo
-        from fxhlo import inventory
+        from fxhlo.lowering import inventory
 
         exported = model.exported()
         try:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import fxhlo
     from fxhlo.archive.samples import Sample
     from fxhlo.checking.findings import OutputResult
+    from fxhlo.runtime import Runtime
 
 SUMMARY = "run a saved program on inputs from a file, or on its sample"
 EXAMPLES = """\
@@ -60,24 +61,22 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
     if call.output:
         _check_output(call)
     with contextlib.ExitStack() as stack:
-        if backend := options.backend(call) or (call.timeout and (call.device or "cpu")):
-            from fxhlo import backends
-            from fxhlo.isolation import Child
+        backend = options.backend(call) or call.device
+        if timeout := options.timeout(call):
+            from fxhlo.backends.child import Child
 
-            timeout = options.timeout(call)
-            call.device = backends.device_for(
-                stack.enter_context(Child(backend, timeout, call.cache)) if timeout else backend
-            )
-        return _run(*_program(call, terminal), call, terminal)
+            backend = stack.enter_context(Child(backend or "cpu", timeout, call.cache))
+        program, sample = _program(call, terminal, device=None, backend=backend)
+        return _run(program._runtime, sample, call, terminal)
 
 
-def _run(program: "fxhlo.Program", sample: "Sample | None", call: argparse.Namespace, terminal: Terminal) -> int:
+def _run(runtime: "Runtime", sample: "Sample | None", call: argparse.Namespace, terminal: Terminal) -> int:
     import fxhlo
     from fxhlo.archive import samples
     from fxhlo.checking import sample_verdict
     from fxhlo_tools import arrays
 
-    names = [slot.name for slot in samples.input_slots(program)]
+    names = [slot.name for slot in runtime.signature.inputs]
     if call.inputs:
         sample = samples.Sample(arrays.read(call.inputs, names), {})
     elif names and not sample:
@@ -86,10 +85,10 @@ def _run(program: "fxhlo.Program", sample: "Sample | None", call: argparse.Names
     try:
         with terminal.progress(f"Running {call.model}"):
             if sample and (sample.outputs or sample.evidence):
-                results, rows = sample_verdict.judge(program, sample, call.tolerance)
+                results, rows = sample_verdict.judge(runtime, sample, call.tolerance)
                 outputs = {name: tensor for (name, role), tensor in results.items() if role == "output"}
             else:
-                outputs = samples.run(program, sample.inputs if sample else {})
+                outputs = samples.run(runtime, sample.inputs if sample else {})
     except fxhlo.InputError as error:
         raise UsageError(str(error)) from error
     if call.output:
@@ -107,17 +106,17 @@ def _check_output(call: argparse.Namespace) -> None:
     check_writable(call.output, call.model, holds_outputs)
 
 
-def _program(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:
+def _program(call: argparse.Namespace, terminal: Terminal, **given: Any) -> tuple["fxhlo.Program", "Sample | None"]:
     if saved.is_named(call):
-        return saved.load(call, terminal)
+        return saved.load(call, terminal, **given)
     model = sources.load(call, terminal)
     with terminal.tracing(f"Importing {call.model}"):
         from fxhlo.archive import samples
 
-        program = model.program(**options.from_call(call))
+        program = model.program(**options.from_call(call) | given)
     if not model.has_example:
         return program, None
-    return program, samples.Sample(samples.named_inputs(program, model.args, model.kwargs), {})
+    return program, samples.Sample(samples.named_inputs(program._runtime, model.args, model.kwargs), {})
 
 
 def _verdict(row: "OutputResult") -> str:

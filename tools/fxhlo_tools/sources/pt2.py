@@ -9,7 +9,9 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch.export import ExportedProgram
 
-from fxhlo import capture, graphs, pt2_internals
+from fxhlo import capture
+from fxhlo.adapters import pt2
+from fxhlo.capture import graphs
 from fxhlo_maps.hlo.sizes import as_linear
 from fxhlo_tools.errors import CommandError, UsageError, first_line
 from fxhlo_tools.flags import Place
@@ -21,7 +23,7 @@ def load(path: Path, name: str | None = None) -> Model:
     name = _chosen(path, name, _model_names(path))
     try:
         with path.open("rb") as file:
-            program = pt2_internals.load_model(file, name)
+            program = pt2.load_model(file, name)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -54,7 +56,7 @@ def from_program(program: ExportedProgram) -> Model:
     linear = {
         Place(source.name, index): size
         for source in captured.sources
-        if source.role == "input" and isinstance(source.example, torch.Tensor)
+        if source.is_input and isinstance(source.example, torch.Tensor)
         for index, size in enumerate(map(as_linear, graphs.type_of(source.example).shape))
         if size
     }
@@ -83,7 +85,7 @@ def _model_names(path: Path) -> list[str]:
             names = {PurePosixPath(name).name for name in archive.namelist()}
             if names & {"archive_format", "serialized_exported_program.json"}:
                 _check_members(path, archive)
-                return pt2_internals.model_names(archive)
+                return pt2.model_names(archive)
     except zipfile.BadZipFile:
         with path.open("rb") as file:
             if file.read(2) == b"PK":

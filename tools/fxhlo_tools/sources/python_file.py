@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
-from fxhlo.torch_internals import pytree
+from fxhlo.adapters.torch_internals import pytree
 from fxhlo_tools.errors import CommandError, UsageError
 from fxhlo_tools.flags import Place
 from fxhlo_tools.model import Axis, Model, default_name, signature_of

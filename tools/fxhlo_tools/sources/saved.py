@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fxhlo_tools import options
 from fxhlo_tools.errors import UsageError
@@ -40,7 +40,7 @@ def refuse_overwriting(output: Path) -> None:
                 raise UsageError(f"cannot write {output}: it is part of a saved program")
 
 
-def load(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program", "Sample | None"]:
+def load(call: argparse.Namespace, terminal: Terminal, **given: Any) -> tuple["fxhlo.Program", "Sample | None"]:
     """`--size` fixes named sizes. The sample is given if it still applies."""
     for flag in ("dynamic", "dtype", *options.IMPORT_FLAGS):
         if getattr(call, flag):
@@ -49,10 +49,12 @@ def load(call: argparse.Namespace, terminal: Terminal) -> tuple["fxhlo.Program",
         import fxhlo
         from fxhlo.archive import folder
         from fxhlo.options import Options
+        from fxhlo.runtime import Runtime
 
         try:
             lowered, sample = folder.read(Path(call.model))
-            program = fxhlo.Program(lowered, Options(**options.from_call(call)).placement)
+            chosen = fxhlo.backends.chosen_by(Options(**options.from_call(call) | given))
+            program = fxhlo.Program(Runtime(lowered, chosen))
             if sizes := {str(name): size for given in call.size for name, size in given.items()}:
                 return program.specialize(**sizes), None
         except (fxhlo.ArchiveError, fxhlo.InputError) as error:

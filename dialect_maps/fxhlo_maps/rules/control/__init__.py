@@ -1,0 +1,1 @@
+"""Branches, loops, Python numbers and assertions."""

@@ -1,0 +1,1 @@
+"""Ops whose positions or sizes come from data."""

@@ -1,0 +1,1 @@
+"""The losses that torch does not decompose as eager computes them."""

@@ -1,0 +1,165 @@
+"""The private parts of torch that differentiating needs: autograd's, the optimisers' and AOTAutograd's.
+
+The heavy modules are imported where they are used, so that `import fxhlo` does not pay for them.
+"""
+
+import contextlib
+import operator
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from fxhlo.adapters.torch_internals import ShapeSandbox
+from fxhlo_maps.schemas import Op
+
+__all__ = ["unset_fake_temporarily"]
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+_AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.AutogradCUDA)
+
+
+@contextlib.contextmanager
+def tracing(sandbox: ShapeSandbox) -> Iterator[None]:
+    """Run a model on fake tensors with autograd on. It takes the branches that it takes under `torch.export`."""
+    from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+    from torch._export.utils import _compiling_state_context
+    from torch.export._trace import _ignore_backend_decomps
+
+    # The counters start high only to keep clear of a program's own symbols, which these are about to be.
+    sandbox.env.unbacked_symint_counter = sandbox.env.unbacked_symfloat_counter = 0
+    with (
+        torch.inference_mode(False),
+        sandbox.active(whole_composites=False),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autograd._force_original_view_tracking(True),  # or a write to a view is differentiated by `as_strided`
+        _compiling_state_context(),
+        _ignore_backend_decomps(),
+        _NonStrictTorchFunctionHandler(),
+    ):
+        try:
+            yield
+        except Exception as error:
+            _unskip_control_flow(error)
+            raise
+
+
+def _unskip_control_flow(error: Exception) -> None:
+    """Dynamo skips for good the code that it meets under our dispatch mode. No later `cond` could be exported."""
+    from torch._dynamo.eval_frame import reset_code
+
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("torch._higher_order_ops."):
+            reset_code(frame.f_code)
+
+
+@contextlib.contextmanager
+def above_autograd(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
+    """While tracing, call these for composite ops: after autocast, and before autograd takes the op apart."""
+    thread, before = threading.get_ident(), {op: dict(op.py_kernels) for op in kernels}
+
+    def for_this_thread(op: Op) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (kernels[op] if threading.get_ident() == thread else op.decompose)(
+            *args, **kwargs
+        )
+
+    try:
+        for op in kernels:
+            op.py_kernels.update(dict.fromkeys(_AUTOGRAD_KEYS, for_this_thread(op)))
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op in kernels:
+            op.py_kernels.clear()
+            op.py_kernels.update(before[op])
+            op._dispatch_cache.clear()
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Hide ops from the dispatch mode that records, if it is listening. They still run on fake tensors."""
+    is_listening = not isinstance(_get_current_dispatch_mode(), FakeTensorMode)
+    with _pop_mode_temporarily() if is_listening else contextlib.nullcontext():
+        yield
+
+
+def make_parameter(fake: torch.Tensor, requires_grad: bool) -> None:
+    fake._is_param = True  # what `isinstance(fake, Parameter)` looks at
+    fake.requires_grad_(requires_grad)
+
+
+def last_autograd_step() -> int:
+    """The number of the step that autograd has noted last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def step_being_differentiated() -> int | None:
+    """During the backward pass, the number of the step whose formula is running."""
+    step = torch._C._current_autograd_node()
+    return None if step is None else step._sequence_nr()
+
+
+def gradient_hooks(parameter: torch.Tensor) -> Iterable[Callable[..., Any]]:
+    return (parameter._backward_hooks or {}).values()
+
+
+def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def assumptions_on_data(sandbox: ShapeSandbox) -> list[Any]:
+    """What `torch._check` and its kin have said about sizes that come from data."""
+    return [each.expr for group in sandbox.env.deferred_runtime_asserts.values() for each in group]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns if it steps before its optimiser has."""
+    optimizer._opt_called = True
+
+
+def through_aot_autograd(graph: torch.fx.GraphModule, examples: Any, **compilers: Callable[..., Any]) -> Any:
+    """Split a Dynamo graph into functional ATen graphs. Each compiler gives a function of a list of inputs."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    def boxed(compiler: Callable[..., Any]) -> Callable[..., Any]:
+        def compile_graph(module: torch.fx.GraphModule, inputs: Any) -> Any:
+            compiled = compiler(module)
+
+            def run(arguments: list[Any]) -> Any:
+                return compiled(arguments)
+
+            run._boxed_call = True  # type: ignore[attr-defined]
+            return run
+
+        return compile_graph
+
+    boxes = {name: boxed(compiler) for name, compiler in compilers.items()}
+    return aot_autograd(**boxes, partition_fn=_split_passes)(graph, examples)
+
+
+def _split_passes(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """The backward pass computes again what is cheap or checkpointed, but never repeats a draw of random numbers."""
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    for node in joint.graph.nodes:
+        if "recompute" in node.meta and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)

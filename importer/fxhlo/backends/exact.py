@@ -1,0 +1,78 @@
+"""Keeps XLA from changing a module's arithmetic. Nothing here changes what the module means."""
+
+import math
+from typing import Any
+
+import torch
+
+from fxhlo.backends import subnormals
+from fxhlo.transforms import editing, quantized_types
+from fxhlo.transforms.editing import op_names
+from fxhlo.transforms.modules import operations_in
+from fxhlo_maps import hlo
+from fxhlo_maps.hlo import Value
+
+_SUMS = op_names("add subtract")
+# Once a kernel is compiled, these leave nothing between a product and its sum.
+_TRANSPARENT = editing.MOVES | op_names("negate convert real imag")
+_ALGEBRA = op_names("""add subtract multiply divide power sqrt rsqrt exponential log abs maximum minimum convert compare
+    reduce dot_general convolution""")
+
+
+def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None:
+    """All that XLA needs on this platform, given whether its algebraic simplifier will run."""
+    quantized_types.make_arithmetic(module)
+    editing.inline_composites(module)
+    if platform == "cpu":
+        subnormals.keep(module)
+    if platform == "cuda":
+        editing.rewrite(module, {"divide": rounded_quotient})
+    round_products(module)
+    if has_simplifier:
+        hide_operands(module)
+
+
+def round_products(module: Any) -> None:
+    """LLVM fuses a product into the sum that follows, and so skips its rounding. No compile option stops that."""
+    with editing.editing(module):
+        for operation in operations_in(module.operation, "stablehlo.multiply"):
+            if editing.dtype_of(operation.result).is_floating_point and _reaches_sum(operation.result):
+                editing.wrap(operation, _opaque)
+
+
+def _reaches_sum(product: Any) -> bool:
+    pending, seen = [product], set()
+    while pending:
+        for user in (use.owner.operation for use in pending.pop().uses):
+            if user.name in _SUMS:
+                return True
+            if user.name in _TRANSPARENT and user not in seen:
+                seen.add(user)
+                pending += user.results
+    return False
+
+
+def _opaque(x: Value) -> Value:
+    """The same value, by two cheap instructions that LLVM does not see through."""
+    return hlo.select(hlo.is_nan(x), math.nan, x)
+
+
+def rounded_quotient(division: Any, x: Value, y: Value) -> Value | None:
+    """On CUDA, XLA's float32 quotients are up to 2 ulp off, so `(41 * x / 41).floor()` would not be eager's.
+
+    None lies so near a tie that two roundings in float64 could show. LLVM would narrow a plain division again.
+    """
+    if hlo.widened(x.dtype) != torch.float32:
+        return None
+    return (x.to(torch.float64) * (1 / y.to(torch.float64))).to(torch.float32).to(x.dtype)
+
+
+def hide_operands(module: Any) -> None:
+    """Where XLA's simplifier cannot be turned off, let it see each op only by itself."""
+    with editing.editing(module):
+        for operation in operations_in(module.operation):
+            if operation.name in _ALGEBRA and editing.is_outside_reductions(operation):
+                with editing.before(operation):
+                    for position, operand in enumerate(operation.operands):
+                        if not hlo.is_integer(editing.dtype_of(operand)):
+                            operation.operands[position] = hlo.barrier([editing.value(operand)])[0].handle

@@ -1,0 +1,125 @@
+"""Calls `torch.export` on a user's model."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.traceback import preserve_node_meta
+
+from fxhlo import capture
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo.capture import fidelity, graphs, locations
+from fxhlo.capture.decisions import Decisions
+from fxhlo.capture.shape_specs import ShapeSpecs, naming_keywords
+from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.hlo import sizes
+
+aten = torch.ops.aten
+
+_OWNER = "owner"  # the name, in the module that is exported, of the module whose method it calls
+
+
+def capture_call(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> capture.Captured:
+    """The inputs of a call, with the names and symbols that an export would give them. Nothing is called."""
+    idle = as_module(functools.wraps(function)(lambda *args, **kwargs: None), None)
+    args, kwargs = distinct((tuple(args), dict(kwargs)))
+    return export(idle, args, kwargs, dynamic_shapes, locations.run)[0]
+
+
+def export(
+    module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, around: Callable[..., Any]
+) -> tuple[capture.Captured, ExportedProgram]:
+    def traced_call(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        # The tracer and its fake mode exist only once the export has begun.
+        locations.record_lines()
+        internals.stop_recording_assignments()
+        with internals.sparing_real_tensors(), fidelity.as_in_eager(), decisions.watching():
+            return around(call, args, kwargs)
+
+    specs, decisions = None, Decisions()
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(internals.around_call(module, traced_call))
+            stack.enter_context(preserve_node_meta())  # which carries the lines of a body over from Dynamo
+            if shapes:
+                stack.enter_context(internals.shapes_from(_RECURRENT))
+            if shapes and isinstance(shapes, dict | list | tuple):
+                specs = ShapeSpecs(module, args, kwargs, shapes)
+                stack.enter_context(naming_keywords(module, kwargs))
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=specs.for_torch() if specs else shapes)
+    except Exception as error:
+        raise UnsupportedError(f"torch.export cannot capture the model: {type(error).__name__}: {error}") from error
+    locations.name_modules_in_bodies(exported.graph_module, module)
+    captured = capture.from_exported(exported)
+    captured.facts.decisions, captured.shows_contiguous = decisions.taken(), True
+    inputs = [graphs.type_of(source.example) for source in captured.sources if source.is_input]
+    for (index, axis), name in specs.axis_names().items() if specs else ():
+        size = inputs[index] if axis is None else inputs[index].shape[axis]
+        if (linear := sizes.as_linear(size)) and size == linear.symbol:
+            captured.facts.names.setdefault(size, name)
+    return captured, exported
+
+
+def name_from_owner(captured: capture.Captured) -> None:
+    """Weights and modules get the names that they have in the module whose method was exported."""
+
+    def inner(name: str) -> str:
+        return "" if name == _OWNER else name.removeprefix(f"{_OWNER}.")
+
+    captured.sources = [each if each.is_input else each._replace(name=inner(each.name)) for each in captured.sources]
+    for body in graphs.with_bodies(captured.graph):
+        for node in body.nodes:
+            if calls := node.meta.get("nn_module_stack"):
+                node.meta["nn_module_stack"] = {key: (inner(path), kind) for key, (path, kind) in calls.items()}
+
+
+def _recurrent_results(original: Callable[..., Any], x: torch.Tensor, *rest: Any) -> Any:
+    """Torch finds a recurrent layer's shapes by running every step, which fixes the length. One step tells them."""
+    time = 1 if rest[-1] else 0  # the last argument is `batch_first`
+    if not isinstance(x.shape[time], torch.SymInt):
+        return original(x, *rest)
+    first, *state = original(x.narrow(time, 0, 1), *rest)
+    return first.new_empty(x.shape[time], x.shape[1 - time], first.shape[2]).transpose(0, time), *state
+
+
+_RECURRENT = dict.fromkeys(
+    (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent_results
+)
+
+
+def as_module(function: Callable[..., Any], owner: torch.nn.Module | None) -> torch.nn.Module:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    module = torch.nn.Module()
+    module.forward = forward
+    module.add_module(_OWNER, owner)
+    if isinstance(function, types.FunctionType):
+        # Source lines are kept from the first frame that is named `forward` on.
+        code, closure = function.__code__.replace(co_name="forward"), function.__closure__
+        module.forward = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+        module.forward.__kwdefaults__ = function.__kwdefaults__
+        vars(module.forward).update(vars(function))
+    elif not inspect.isbuiltin(function):
+        module.forward = functools.wraps(function)(forward)
+    return module
+
+
+def distinct(arguments: Any) -> Any:
+    """Export takes one tensor given twice for one input, and the program would then ignore the other."""
+    seen: set[int] = set()
+
+    def once(tensor: torch.Tensor) -> torch.Tensor:
+        repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.clone() if repeated else tensor
+
+    return pytree.tree_map_only(torch.Tensor, once, arguments)

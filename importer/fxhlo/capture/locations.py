@@ -1,0 +1,85 @@
+"""Has `torch.export` record where each op really stands.
+
+Left alone, it gives an op in a helper function, a branch or a loop body the line in `forward` that led there.
+"""
+
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
+from types import FrameType
+from typing import Any
+
+import opt_einsum
+import torch
+from torch.fx import GraphModule
+
+import fxhlo_maps
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.capture import graphs
+
+_TORCH, _STAGE = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__)
+_PLUMBING = (_TORCH, *(os.path.dirname(file) + os.sep for file in (_STAGE, fxhlo_maps.__file__, opt_einsum.__file__)))
+# The parts of torch that run in eager just as they do in a trace.
+_LAYERS = tuple(_TORCH + part for part in (f"nn{os.sep}", f"distributions{os.sep}", "functional.py", "_tensor.py"))
+
+
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_PLUMBING) and path != contextlib.__file__
+
+
+def is_models(frame: FrameType) -> bool:
+    """Whether this is the user's code, or that of one of torch's layers."""
+    return is_users_file(frame.f_code.co_filename) or frame.f_code.co_filename.startswith(_LAYERS)
+
+
+def traced_frames(frame: FrameType | None = None) -> list[FrameType]:
+    """Those inside `run`, innermost first."""
+    frames = [each for each, _ in walk_stack(frame or sys._getframe())]
+    return frames[: next((index for index, each in enumerate(frames) if each.f_code is run.__code__), 0)]
+
+
+def users_line(frame: FrameType | None = None) -> str:
+    """Where the traced code is, as `file:line`: its innermost frame outside torch, or else in one of torch's layers."""
+    frames = list(filter(is_models, traced_frames(frame)))
+    users = [each for each in frames if is_users_file(each.f_code.co_filename)]
+    return next((f"{each.f_code.co_filename}:{each.f_lineno}" for each in (*users, *frames)), "")
+
+
+def last_users_frame(error: BaseException) -> FrameSummary | None:
+    return next((frame for frame in reversed(extract_tb(error.__traceback__)) if is_users_file(frame.filename)), None)
+
+
+def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the code that is traced. Its frame marks where that code's own frames begin."""
+    return function(*args, **kwargs)
+
+
+def record_lines() -> None:
+    """For the export under way."""
+    internals.filter_traced_frames(_users_frames)
+
+
+def _users_frames(stack: StackSummary) -> StackSummary:
+    frames = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
+    return StackSummary.from_list([f for f in frames if f.name == "forward" or not f.filename.startswith(_PLUMBING)])
+
+
+def name_modules_in_bodies(exported: GraphModule, model: torch.nn.Module) -> None:
+    """Dynamo, which traces bodies, knows a module by its id, and nothing of the calls around the body."""
+    _name_modules(exported, {str(id(module)): path for path, module in model.named_modules()})
+
+
+def _name_modules(outer: GraphModule, paths: Mapping[str, str]) -> None:
+    for reference in outer.graph.find_nodes(op="get_attr"):
+        if not (isinstance(body := graphs.attribute(reference), GraphModule) and reference.users):
+            continue
+        around = next(iter(reference.users)).meta.get("nn_module_stack", {})
+        for node in body.graph.nodes:
+            calls = node.meta.get("nn_module_stack", {})
+            if node.op == "call_function" and not calls.keys() & around.keys():
+                found = {key: (paths.get(key.partition("@")[0]), kind) for key, (_, kind) in calls.items()}
+                node.meta["nn_module_stack"] = around | {key: call for key, call in found.items() if call[0]}
+        _name_modules(body, paths)

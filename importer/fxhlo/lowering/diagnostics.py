@@ -1,0 +1,64 @@
+"""Gathers every node that cannot be lowered into one error."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+
+from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.hlo.builder import Site
+
+_LOCATIONS_SHOWN = 3
+_ADVICE = (
+    "To lower an op yourself, pass a decomposition, written in torch, or a rule, written with fxhlo.hlo:\n"
+    "  fxhlo.export(model, args, decompositions={op: function})  or  rules={op: function}"
+)
+
+
+class Diagnostic(NamedTuple):
+    site: Site
+    error: Exception
+
+
+def describe(error: Exception) -> str:
+    """The first line of an error, with the decompositions that led to it."""
+    lines = str(error).strip().splitlines() or [""]
+    text = lines[0] if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {lines[0]}"
+    return "; ".join([text, *getattr(error, "__notes__", [])[:1]])
+
+
+def source_of(location: Any) -> str:
+    """The source line in an op's location, to end a message with."""
+    location = ir.Location.from_attr(location.attr, location.context)  # a diagnostic's comes as the base class
+    while isinstance(location, ir.NameLoc):
+        location = location.child_loc
+    return f" ({location.filename}:{location.start_line})" if isinstance(location, ir.FileLineColLoc) else ""
+
+
+def summary(diagnostics: Sequence[Diagnostic]) -> UnsupportedError:
+    by_op: dict[str, list[Diagnostic]] = defaultdict(list)
+    for diagnostic in diagnostics:
+        by_op[diagnostic.site.op].append(diagnostic)
+    lines = [f"{_counted(len(by_op), 'op')} cannot be lowered to StableHLO:"]
+    for op, group in by_op.items():
+        reasons = list(dict.fromkeys(describe(diagnostic.error) for diagnostic in group))
+        lines.append(f"\n{op} ({_counted(len(group), 'node')}): {' | '.join(reasons[:_LOCATIONS_SHOWN])}")
+        locations = list(dict.fromkeys(_location(diagnostic.site) for diagnostic in group))
+        lines += locations[:_LOCATIONS_SHOWN]
+        if len(locations) > _LOCATIONS_SHOWN:
+            lines.append(f"  and {_counted(len(locations) - _LOCATIONS_SHOWN, 'more place')}")
+    error = UnsupportedError("\n".join([*lines, "", _ADVICE]))
+    error.ops = tuple(by_op)
+    return error
+
+
+def _location(site: Site) -> str:
+    where = f"  in {site.module or 'the top-level module'}, " + (
+        f"at {site.source}" if site.file else f"node {site.node}"
+    )
+    return f"{where}\n    {site.code}" if site.code else where
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

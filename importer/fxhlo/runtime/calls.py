@@ -1,0 +1,189 @@
+"""Runs a module: checks the call, compiles once for each set of sizes, and carries the state over."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fxhlo.backends import process
+from fxhlo.backends.pjrt import Pjrt
+from fxhlo.backends.protocol import HOST, Backend, Executable
+from fxhlo.lowering import Lowered
+from fxhlo.runtime import caches
+from fxhlo.runtime.fast_path import FastPath
+from fxhlo.runtime.inputs import Binder, Call
+from fxhlo.runtime.plan import Part, Plan
+from fxhlo.runtime.rebinding import rebound
+from fxhlo.runtime.store import Store
+from fxhlo.signature import Sizes, guards
+from fxhlo.transforms import large_constants, modules, refinement
+from fxhlo.transforms.narrowing import fitted
+from fxhlo_maps.errors import InputError
+from fxhlo_maps.hlo import sizes
+
+
+class Runtime:
+    """A module on a back end. Several may share one `store`: what one writes, the others then read."""
+
+    def __init__(self, lowered: Lowered, backend: Backend, store: Store | None = None) -> None:
+        self.lowered, self.signature, self.backend = lowered, lowered.signature, backend
+        self.store = store or Store(lowered.weights, [self.signature], backend)
+        self.lock = self.store.lock  # it also guards the modules' context
+        self.bind = Binder(self.signature)
+        self.executables = caches.BoundedCache(caches.EXECUTABLES_KEPT)
+        self._checking_executables = caches.BoundedCache(caches.EXECUTABLES_KEPT)
+        self._stored = [slot.name for slot in self.signature.stored]
+        self._outputs = [(name, self.signature.outputs.get(name)) for name in self.signature.structure.output_names()]
+        self._unflatten = self.signature.structure.unflatten
+        self._fast_path: FastPath | None = None
+
+    def derived(
+        self, lowered: Lowered | None = None, backend: Backend | None = None, afresh: Collection[str] = ()
+    ) -> "Runtime":
+        """One with a copy of the current state, less what starts `afresh`. `reset` takes both to the same place."""
+        lowered, backend, store = lowered or self.lowered, backend or self.backend, self.store
+        with self.lock:
+            kept = [name for name in store.state if name not in afresh]
+            weights = lowered.weights.updated({name: store.initial[name] for name in kept})
+            runtime = Runtime(replace(lowered, weights=weights), backend)
+            runtime.store.set_state({name: store.current(name) for name in kept})
+        if lowered.template is self.lowered.template and backend is self.backend:
+            runtime.executables, runtime._checking_executables = self.executables, self._checking_executables
+        return runtime
+
+    def with_weights(self, tensors: Mapping[str, torch.Tensor]) -> "Runtime":
+        weights, given = rebound(self.lowered.weights, self.store, tensors)
+        return self.derived(replace(self.lowered, weights=weights), afresh=given)
+
+    def specialized(self, values: Sizes) -> "Runtime":
+        """One with modules of its own, in which these sizes are fixed."""
+        signature, lowered = self.signature.specialized(values), self.lowered
+        template = self.static_module(lowered.template, values)
+        refinement.update_shapes(template, signature)
+        checks = lowered.checks and self.static_module(lowered.checks, values)
+        return self.derived(replace(lowered, template=template, checks=checks, signature=signature))
+
+    def snapshot(self) -> Lowered:
+        """What makes a program whose state at import is this one's current state."""
+        with self.lock:
+            tensors = {name: self.store.current(name) for name in self.store.initial}
+        return replace(self.lowered, weights=self.lowered.weights.updated(tensors))
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        with self.lock:
+            return Plan(self.lowered, self.backend)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if process.lost_its_threads:
+            process.refuse_after_fork()
+        if (fast := self._fast_path) and not kwargs and fast.fits(args):
+            return self._unflatten(fast.run(self.store.arrays(self._stored) if self.store.initial else (), args))
+        call, plan, has_state = self.bind(args, kwargs), self._plan, bool(self.store.state)
+        # State is one value, and a call consumes it. Calls of a program without state may overlap.
+        with self.lock if has_state else contextlib.nullcontext():
+            arrays, call = self._arguments(call)
+            if plan.first:
+                self._check_first(plan.first, arrays, call)
+            executable = self._executable(plan.whole, call)
+            if plan.has_fast_path and not (kwargs or has_state) and isinstance(self.backend, Pjrt):
+                self._fast_path = FastPath(self.backend, executable, args)
+            with process.uninterrupted() if has_state else contextlib.nullcontext():
+                results = executable(arrays + plan.constants)
+                self.store.carry_over(self.signature.state, results)
+            if plan.whole_has_status:
+                self._raise_for(self.backend.get(results[-1]))
+            return self._deliver(call.inputs, results)
+
+    def static_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[torch.Tensor]]:
+        """The dumped module at this call's sizes, and copies of its arguments. The state does not advance."""
+        with self.lock:
+            tensors, call = self.arguments(args, kwargs)
+            return self.static_module(large_constants.dumped(self.lowered), call.sizes), tensors
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[torch.Tensor], Call]:
+        with self.lock:
+            arrays, call = self._arguments(self.bind(args, kwargs))
+            return [self.backend.get(array).clone() for array in arrays], call
+
+    def compiled_text(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        with self.lock:
+            _, call = self._arguments(self.bind(args, kwargs))
+        return self.backend.text(self._executable(self._plan.whole, call))
+
+    def _arguments(self, call: Call) -> tuple[list[Any], Call]:
+        """All the arguments of `@main`. Each size that depends on data is measured by the part that computes it."""
+        signature, put = self.signature, self.backend.put
+        arrays = self.store.arrays(self._stored)
+        for slot in signature.inputs:
+            given = call.inputs[slot.name]
+            arrays.append(put(fitted(slot, given if slot.number is None else torch.tensor(given, device=HOST))))
+        if not signature.derived_sizes:
+            return arrays, call
+        for index, symbol in signature.measured.items():
+            stage = self._executable(self._plan.measuring, call, index)
+            (count,) = stage(arrays + self._size_arrays(call.sizes) + self._plan.constants)
+            values = {**call.sizes, symbol: self.backend.get(count).item()}
+            guards.check_sizes(signature, values, {symbol.name: "measured from the data"})
+            call = Call(call.inputs, values, signature.key(values))
+        return arrays + self._size_arrays(call.sizes), call
+
+    def _size_arrays(self, values: Sizes) -> list[Any]:
+        """A size that is not measured yet is not read either."""
+        slots = self.signature.derived_sizes
+        numbers = [sizes.substituted(slot.number, values) for slot in slots]
+        tensors = [torch.tensor(number if isinstance(number, int) else 0, device=HOST) for number in numbers]
+        return list(map(self.backend.put, map(fitted, slots, tensors)))
+
+    def _check_first(self, part: Part, arrays: list[Any], call: Call) -> None:
+        if part.backend is not self.backend:
+            arrays = [part.backend.put(self.backend.get(array)) for array in arrays]
+        self._raise_for(part.backend.get(self._executable(part, call)(arrays + self._plan.constants)[-1]))
+
+    def _raise_for(self, status: torch.Tensor) -> None:
+        if number := int(status):
+            raise InputError(self._plan.messages[number - 1])
+
+    def _executable(self, part: Part, call: Call, only_result: int | None = None) -> Executable:
+        def compiled() -> Executable:
+            static = self.static_module(part.module, call.sizes, only_result)
+            if self._plan.constants:
+                large_constants.make_arguments(static, self._plan.large)
+            return part.backend.executable(static)
+
+        kept = self._checking_executables if part is self._plan.first else self.executables
+        return kept.get(call.key if only_result is None else (only_result, call.key), compiled)
+
+    def static_module(self, module: Any, values: Sizes | None, only_result: int | None = None) -> Any:
+        """A copy of one of this program's modules in a context that no other thread touches, for any sizes given."""
+        with self.lock:
+            source = modules.to_bytes(module)
+        if values is None or not self.signature.is_dynamic:
+            return modules.parse(source)
+        arguments = [slot.substituted(values) for slot in self.signature.arguments]
+        try:
+            return refinement.refined(modules.parse(source), arguments, only_result)
+        except (ValueError, RuntimeError, modules.MLIRError) as error:
+            given = ", ".join(map(str, arguments[len(self._stored) :]))
+            raise InputError(f"the program is not valid for {given}: {error}") from error
+
+    def _deliver(self, inputs: Mapping[str, Any], results: Sequence[Any]) -> Any:
+        get, signature = self.backend.get, self.signature
+        where = next((x.device for x in inputs.values() if isinstance(x, torch.Tensor)), HOST)
+
+        def output(index: int) -> Any:
+            slot = signature.results[index]
+            if slot.number is not None:
+                return get(results[index]).item()
+            tensor = get(results[index], where)
+            return tensor if slot.narrowed_from is None else tensor.to(slot.narrowed_from)
+
+        outputs = [signature.fixed_outputs[name] if index is None else output(index) for name, index in self._outputs]
+        if results and not signature.outputs:
+            self.backend.wait(results[0])  # the module may still be reading the caller's memory
+        for name, index in signature.written.items():
+            inputs[name].detach().copy_(get(results[index], inputs[name].device))
+        return self._unflatten(outputs)

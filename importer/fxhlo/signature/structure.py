@@ -1,0 +1,94 @@
+"""How a model's nested arguments and outputs map to flat lists."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from fxhlo.adapters.torch_internals import pytree
+from fxhlo_maps.errors import InputError
+
+
+@dataclass(frozen=True)
+class Structure:
+    parameters: Mapping[str, pytree.TreeSpec]  # of the model's `forward`, as the example call gave them
+    positional: int  # how many of them the example gave by position
+    outputs: pytree.TreeSpec
+
+    def input_names(self) -> list[str]:
+        return [name for parameter, tree in self.parameters.items() for name in leaf_names(parameter, tree)]
+
+    def output_names(self) -> list[str]:
+        return list(leaf_names("output", self.outputs))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if kwargs or len(args) != self.positional or len(args) != len(self.parameters):
+            args = self._in_order(args, kwargs)
+        flat = []
+        for (name, tree), argument in zip(self.parameters.items(), args):
+            if tree.is_leaf():
+                flat.append(argument)
+                continue
+            try:
+                flat += self.leaves_of(tree, argument)
+            except (ValueError, TypeError) as error:
+                expected = ", ".join(leaf_names(name, tree)) or "nothing"
+                raise InputError(f"{name}: expected a {tree.type.__name__} that holds {expected}. {error}") from None
+        return flat
+
+    def leaves_of(self, tree: pytree.TreeSpec, argument: Any) -> list[Any]:
+        return tree.flatten_up_to(argument)
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        names = list(self.parameters)
+        given = dict(zip(names, args))
+        problems = [f"got {len(args)} positional arguments"] if len(args) > self.positional else []
+        problems += [f"got an unknown argument {name}" for name in kwargs if name not in names]
+        problems += [f"got {name} twice" for name in kwargs if name in given]
+        problems += [f"{name} is missing" for name in names if name not in given and name not in kwargs]
+        if problems:
+            keywords = ["*", *names[self.positional :]] if len(names) > self.positional else []
+            raise InputError(
+                f"expected the arguments ({', '.join(names[: self.positional] + keywords)}), but {problems[0]}"
+            )
+        return [given[name] if name in given else kwargs[name] for name in names]
+
+    def nested(self, leaves: Iterable[Any]) -> dict[str, Any]:
+        """The converse of `flatten`: each argument by its parameter."""
+        given = iter(leaves)
+        return {name: tree.unflatten(list(islice(given, tree.num_leaves))) for name, tree in self.parameters.items()}
+
+    @property
+    def unflatten(self) -> Callable[[Sequence[Any]], Any]:
+        return operator.itemgetter(0) if self.outputs.is_leaf() else self.outputs.unflatten
+
+
+def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of an example call. A lone tensor serves as `args`."""
+    args = (args,) if isinstance(args, torch.Tensor) else () if args is None else args
+    if not isinstance(args, Sequence) or isinstance(args, str):
+        hint = "; arguments by name go in kwargs" if isinstance(args, Mapping) else ""
+        raise TypeError(f"args is a tuple of the model's arguments, such as (x,), not a {type(args).__name__}{hint}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a dict of the model's arguments by name, not a {type(kwargs).__name__}")
+    return tuple(args), dict(kwargs or {})
+
+
+def leaf_names(name: str, tree: pytree.TreeSpec) -> Iterator[str]:
+    """Dotted paths, such as `batch.ids` and `output.0`."""
+    if tree.is_leaf():
+        yield name
+        return
+    for key, child in zip(child_keys(tree), tree.children()):
+        yield from leaf_names(f"{name}.{key}", child)
+
+
+def child_keys(tree: pytree.TreeSpec) -> Sequence[Any]:
+    """A container's keys or fields, or else a range."""
+    keys = getattr(tree.context, "_fields", tree.context)
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):
+        keys = keys[0]  # a dataclass: its fields, and those that are None
+    return keys if isinstance(keys, list | tuple) and len(keys) == tree.num_children else range(tree.num_children)

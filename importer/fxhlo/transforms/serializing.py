@@ -1,0 +1,61 @@
+"""A module as text, and as a portable artifact for a version of StableHLO."""
+
+import re
+from typing import Any
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from fxhlo.lowering.diagnostics import source_of
+from fxhlo.transforms.modules import clone
+from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.hlo.builder import new_context, run_passes
+
+LARGEST_SHOWN_CONSTANT = 256
+
+
+def text(module: Any, locations: bool = False, elide: bool = False) -> str:
+    limit = LARGEST_SHOWN_CONSTANT if elide else None
+    return module.operation.get_asm(large_elements_limit=limit, enable_debug_info=locations, assume_verified=True)
+
+
+def portable(module: Any, target_version: str | None = None) -> bytes:
+    copy = clone(module)
+    if target_version is not None:
+        _make_older(copy, target_version)
+    run_passes(copy, "strip-debuginfo")  # so that the bytes do not depend on where the model's source lies
+    return stablehlo.serialize_portable_artifact(copy, target_version or stablehlo.get_current_version())
+
+
+def check_version(version: str) -> None:
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    is_version = isinstance(version, str) and re.fullmatch(r"[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version)
+    if not (is_version and version_number(oldest) <= version_number(version) <= version_number(newest)):
+        raise ValueError(f"target_version must be a StableHLO version from {oldest} to {newest}, not {version!r}")
+
+
+def _make_older(module: Any, version: str) -> None:
+    """Write out the ops that this version lacks, where StableHLO knows how, and name any that remains."""
+    check_version(version)
+    try:
+        run_passes(module, f"stablehlo-compatibility-expander{{target={version}}}")
+        run_passes(clone(module), f"stablehlo-legalize-to-vhlo,vhlo-to-version{{target={version}}}")
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0]
+        op = re.search(r"'vhlo\.(\w+?)_v\d+'", first.message)
+        culprit = (
+            ("an argument or result of @main" if op[1] == "func" else f"stablehlo.{op[1]}") if op else first.message
+        )
+        raise UnsupportedError(f"StableHLO {version} cannot express {culprit}{source_of(first.location)}") from None
+
+
+def newest_version() -> str:
+    return stablehlo.get_current_version()
+
+
+def version_number(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+def from_portable(artifact: bytes) -> Any:
+    return stablehlo.deserialize_portable_artifact(new_context(), artifact)
