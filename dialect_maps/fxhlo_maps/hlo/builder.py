@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,6 +44,11 @@ class Site(NamedTuple):
     @property
     def source(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
+
+    @property
+    def brief_source(self) -> str:
+        """For messages that are saved with a program, which must not tell of the user's folders."""
+        return os.path.basename(self.source)
 
 
 class Region(NamedTuple):

@@ -24,7 +24,7 @@ def check(holds: Callable[[], Value], problem: str) -> None:
         return
     site = builder.site
     place = f"in {site.module or 'the top-level module'}, " + (
-        f"at {site.source}" if site.file else f"node {site.node}"
+        f"at {site.brief_source}" if site.file else f"node {site.node}"
     )
     mark_check(holds, f"{site.op}: {builder.worded(problem)}\n  {place}" + (f"\n    {site.code}" if site.code else ""))
 

@@ -91,7 +91,7 @@ def require(condition: Condition, reason: str) -> None:
     if condition is not True:
         builder = current()
         if condition not in builder.guards:
-            placed = " at ".join(filter(None, (builder.worded(reason), builder.site.source)))
+            placed = " at ".join(filter(None, (builder.worded(reason), builder.site.brief_source)))
             builder.guards[condition] = Guard(condition, placed)
         if depends_on_data(condition):
             hlo.check(lambda: evaluate(condition), reason)

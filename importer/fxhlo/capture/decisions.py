@@ -6,6 +6,7 @@ each such step is repeated over symbols that assume nothing, and kept as a guard
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -62,7 +63,7 @@ class Decisions:
             ):
                 self._reasons.setdefault(sizes.substituted(condition, dict(zip(examples, outer))), line)
         equal = {own: unsigned(shape_env.replaced(*torchs)) for own, torchs in self._symbols.items()}
-        guards = [Guard(sizes.substituted(condition, equal), reason) for condition, reason in self._reasons.items()]
+        guards = [Guard(sizes.substituted(each, equal), os.path.basename(line)) for each, line in self._reasons.items()]
         self._reasons, self._results, self._in_bodies = {}, {}, []
         return [guard for guard in guards if self.is_in_doubt(guard.condition)]
 

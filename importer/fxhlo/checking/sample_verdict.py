@@ -126,7 +126,7 @@ def _witness(bench: Bench, probe: Probe, whole: Runtime) -> Witness:
         allowance = expectation.loose(at, MANY if together else SEVERAL)
         expected = expectation.values[at].to(slot.dtype)
         allowance = allowance if is_inexact(slot.dtype) else Allowance(0, 0)
-        claims.append(Claim(f"{site.op} at {site.source or site.node}", "node", expected, allowance))
+        claims.append(Claim(f"{site.op} at {site.brief_source or site.node}", "node", expected, allowance))
     return Witness(serializing.portable(module), inputs, claims)
 
 

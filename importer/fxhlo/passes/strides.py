@@ -51,7 +51,7 @@ def _keep_copying(node: Node, tracer: Tracer) -> None:
             with contextlib.suppress(RuntimeError):  # no call has these sizes
                 if tracer.aliased_inputs(node, dict.fromkeys(ones, 1)) != tracer.aliased_inputs(node):
                     condition, site = sympy.Or(*(sympy.Ne(symbol, 1) for symbol in ones)), site_of(node)
-                    tracer.assumed.append(Guard(condition, f"{site.op} would give a view at {site.source}"))
+                    tracer.assumed.append(Guard(condition, f"{site.op} would give a view at {site.brief_source}"))
 
 
 def _deciding_nodes(graph: Graph, aliases: Aliases) -> list[Node]:

@@ -18,8 +18,6 @@ from fxhlo.archive import folder, samples
 from fxhlo.backends import pjrt
 from support import assert_same
 
-FORMAT_1 = Path(__file__).parent / "format_1"
-
 
 @pytest.fixture
 def reloaded(tmp_path):
@@ -37,7 +35,7 @@ Reading = namedtuple("Reading", "scores calls")
 
 
 class Counting(nn.Module):
-    """The model in format_1. It has something for each part of the manifest."""
+    """The model in format_1 and format_2. It has something for each part of the manifest."""
 
     def __init__(self):
         super().__init__()
@@ -85,10 +83,12 @@ def test_dynamic_shapes_and_state_in_a_process_without_the_models_code(tmp_path)
     assert json.loads(result.stdout) == [[each.scores.tolist(), each.calls.item()] for each in readings]
 
 
-def test_a_folder_of_format_1_opens():
-    """Never write that folder again: it stands for the ones that users hold. A new format gets a new folder."""
-    assert json.loads((FORMAT_1 / "manifest.json").read_bytes())["format_version"] == 1
-    program, model = fxhlo.load(FORMAT_1), Counting()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_each_format_opens(version):
+    """Never write those folders again: they stand for the ones that users hold. A new format gets a new folder."""
+    path = Path(__file__).parent / f"format_{version}"
+    assert json.loads((path / "manifest.json").read_bytes())["format_version"] == version
+    program, model = fxhlo.load(path), Counting()
     model.calls += 1  # it was called once before it was saved
     torch.testing.assert_close(program.weights, model.state_dict())
     for n in (6, 10):
@@ -99,7 +99,7 @@ def test_a_folder_of_format_1_opens():
         with pytest.raises(fxhlo.InputError, match=cause):
             program({"ids": torch.tensor(ids)}, mode)
     program.reset()
-    sample = folder.read(FORMAT_1).sample
+    sample = folder.read(path).sample
     torch.testing.assert_close(samples.run(program._runtime, sample.inputs), sample.outputs)
 
 
@@ -126,6 +126,16 @@ def test_the_same_program_gives_the_same_folder(tmp_path):
     fxhlo.load(tmp_path / "a").save(tmp_path / "c")
     a, b, c = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "abc")
     assert a == b == c
+
+
+def test_a_folder_does_not_tell_where_the_models_code_lay(tmp_path):
+    def pick(x, index):
+        return x[index].view(2, -1) if x.shape[0] > 1 else x
+
+    args = torch.ones(4), torch.arange(4)
+    fxhlo.export(pick, args, dynamic_shapes=[{0: "n"}, {0: "m"}]).save(tmp_path, args)
+    saved = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert b"test_round_trip.py:" in saved and bytes(Path(__file__).parent) not in saved
 
 
 def test_every_kind_of_size(reloaded):

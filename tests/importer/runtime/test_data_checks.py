@@ -1,5 +1,7 @@
 """A call raises where eager raises for its data."""
 
+from pathlib import Path
+
 import jax
 import pytest
 import torch
@@ -47,7 +49,7 @@ def test_each_kind_of_failure_names_its_op_and_line(options):
         with pytest.raises(fxhlo.InputError) as raised:
             program(*risky_arguments(**changes))
         assert str(raised.value).startswith(message)
-        assert f"{source_of(Risky.forward, code)}\n" in str(raised.value)
+        assert f"at {Path(source_of(Risky.forward, code)).name}\n" in str(raised.value)
 
 
 def test_the_status_is_the_last_result_and_only_on_request():
