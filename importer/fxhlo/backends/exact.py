@@ -30,6 +30,8 @@ def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None
     round_products(module)
     if has_simplifier:
         hide_operands(module)
+    else:
+        editing.rewrite(module, {"pad": _cropped_by_slice})
 
 
 def round_products(module: Any) -> None:
@@ -65,6 +67,18 @@ def rounded_quotient(division: Any, x: Value, y: Value) -> Value | None:
     if hlo.widened(x.dtype) != torch.float32:
         return None
     return (x.to(torch.float64) * (1 / y.to(torch.float64))).to(torch.float32).to(x.dtype)
+
+
+def _cropped_by_slice(pad: Any, x: Value, fill: Value) -> Value | None:
+    """XLA's older emitters rely on the simplifier to take negative amounts out."""
+    names = "edge_padding_low", "edge_padding_high", "interior_padding"
+    low, high, interior = (list(pad.attributes[name]) for name in names)
+    if min((*low, *high), default=0) >= 0:
+        return None
+    padded = hlo.pad(x, fill, [max(n, 0) for n in low], [max(n, 0) for n in high], interior)
+    for axis, (before, size) in enumerate(zip(low, pad.result.type.shape)):
+        padded = hlo.slice_axis(padded, axis, max(-before, 0), size)
+    return padded
 
 
 def hide_operands(module: Any) -> None:

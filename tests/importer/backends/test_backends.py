@@ -115,12 +115,14 @@ def test_iree_names_the_linker_that_float64_needs(monkeypatch):
         backends.load(double.bytecode(), "iree")
 
 
-def test_a_scatter_runs_on_the_older_emitters_too():
+def test_a_scatter_and_a_crop_run_on_the_older_emitters_too():
     if jax.__version_info__ >= (0, 11):
         pytest.skip("this XLA may have no such flag")
-    script = "print(fxhlo.export(torch.diag, (x := torch.ones(2),))(x).tolist())"
+    script = (
+        "print(fxhlo.export(lambda x: torch.constant_pad_nd(x.diag(), (-1, 1)), (x := torch.ones(2),))(x).tolist())"
+    )
     flags = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
     done = subprocess.run(
         [sys.executable, "-c", f"import torch, fxhlo; {script}"], env=os.environ | flags, capture_output=True, text=True
     )
-    assert done.stdout == "[[1.0, 0.0], [0.0, 1.0]]\n", done.stderr
+    assert done.stdout == "[[0.0, 0.0], [1.0, 0.0]]\n", done.stderr

@@ -7,7 +7,8 @@ from torch import nn
 
 import fxhlo
 from fxhlo import backends
-from importer import test_architectures, test_exact_arithmetic
+from importer import test_architectures
+from importer.backends import test_exact_arithmetic
 from support import assert_matches_eager, assert_same
 
 aten = torch.ops.aten
