@@ -1,6 +1,7 @@
 """The boundaries between the packages, and between fxhlo and the process that imports it."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -11,10 +12,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 MLIR = ["jaxlib", "jax.extend.mlir", "jax.interpreters.mlir", "jax._src", "torch_mlir"]
 
-# folder: what no file in it may import
+# folder: what no file in it may import. import-linter holds the order of our own packages.
 FORBIDDEN = {
-    "importer/fxhlo": ["fxhlo_tools"],
-    "dialect_maps/fxhlo_maps": ["fxhlo", "fxhlo_tools"],
     "dialect_maps/fxhlo_maps/rules": MLIR,
     "dialect_maps/fxhlo_maps/decompositions": MLIR,
     "dialect_maps/fxhlo_maps/hlo": ["torch.fx", "torch.export", "fxhlo_maps.rules", "fxhlo_maps.decompositions"],
@@ -37,6 +36,24 @@ def test_imports_go_one_way(folder):
     assert imports
     forbidden = tuple(f"{name}." for name in FORBIDDEN[folder])
     assert [f"{path.relative_to(ROOT)}: {name}" for path, name in imports if f"{name}.".startswith(forbidden)] == []
+
+
+def sources_outside(owner):
+    folders = ("importer", "dialect_maps", "tools/fxhlo_tools")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    return [path for path in paths if owner not in path.with_suffix("").relative_to(ROOT).parts]
+
+
+def test_only_adapters_import_what_is_private_to_torch_or_jax():
+    private = re.compile(r"(torch|jax)(\.\w+)*\._|jaxlib")
+    imports = [(path.name, name) for path in sources_outside("adapters") for name in imported_names(path)]
+    assert imports
+    assert [(file, name) for file, name in imports if private.match(name)] == []
+
+
+def test_only_the_signature_asks_for_the_role_of_a_slot():
+    asks = re.compile(r"slot\.role (==|!=|is|in|not in) |\.role [=!]= \"")
+    assert [path.name for path in sources_outside("signature") if asks.search(path.read_text(encoding="utf-8"))] == []
 
 
 GOOD_NEIGHBOUR = """

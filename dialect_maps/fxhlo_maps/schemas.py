@@ -1,14 +1,13 @@
-"""What torch declares about an op. The one file that reads its private schema objects."""
+"""What torch declares about an op."""
 
 import functools
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from fxhlo_maps import adapters
+from fxhlo_maps.adapters import CustomOpDef, HigherOrderOperator, OpOverload, OpOverloadPacket, schema_of
 
 # An overload such as `aten.add.Tensor`, a higher-order op such as `cond`, or a Python function.
 Op: TypeAlias = Any
@@ -25,7 +24,7 @@ class Parameter(NamedTuple):
 
 def higher_order(name: str) -> Op:
     """An op that takes graphs, such as "cond". Torch defines each one only when its module is imported."""
-    importlib.import_module(f"torch._higher_order_ops.{name.removesuffix('_impl')}")
+    adapters.define_higher_order(name)
     return getattr(torch.ops.higher_order, name)
 
 
@@ -58,7 +57,7 @@ def parameters(op: Op) -> tuple[Parameter, ...]:
             argument.alias_info is not None and argument.alias_info.is_write,
             argument.N,
         )
-        for argument in op._schema.arguments
+        for argument in schema_of(op).arguments
     )
 
 
@@ -75,7 +74,7 @@ def bind(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, An
 
 @functools.cache
 def writes(op: Op) -> bool:
-    return has_schema(op) and op._schema.is_mutable
+    return has_schema(op) and schema_of(op).is_mutable
 
 
 def updates_statistics(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -96,25 +95,25 @@ def _keeps_statistics(op: Op) -> bool:
 
 
 def returns_view(op: Op) -> bool:
-    return has_schema(op) and any(result.alias_info is not None for result in op._schema.returns)
+    return has_schema(op) and any(result.alias_info is not None for result in schema_of(op).returns)
 
 
 @functools.cache
 def is_composite(op: Op) -> bool:
     """Whether eager itself runs this op as a sequence of other ops."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    key = adapters.COMPOSITE
     return has_schema(op) and (key in op.py_kernels or (_is_dispatched(op) and op.has_kernel_for_dispatch_key(key)))
 
 
 def _is_dispatched(op: Op) -> bool:
     """False for TorchScript's own overloads, such as `aten.add.int`."""
-    return torch._C._dispatch_has_kernel(op.name())
+    return adapters.has_kernel(op.name())
 
 
 def overloads(op: Op) -> list[Op]:
     """The op itself, or for a packet such as `aten.add` its overloads that write to no argument."""
     if isinstance(op, CustomOpDef):  # what `torch.library.custom_op` makes of a function
-        return [op._opoverload]
+        return [adapters.overload_of(op)]
     if not isinstance(op, OpOverloadPacket):
         return [op]
     every = [overload for overload in map(functools.partial(getattr, op), op.overloads()) if _is_dispatched(overload)]
@@ -129,7 +128,7 @@ def if_present(name: str) -> list[Op]:
 def all_overloads(*namespaces: str) -> list[Op]:
     """Every overload that the dispatcher has in these namespaces."""
     found = []
-    for namespace, name in (full.split("::") for full in torch._C._dispatch_get_all_op_names()):
+    for namespace, name in (full.split("::") for full in adapters.dispatched_names()):
         if namespace in namespaces:
             packet, _, overload = name.partition(".")
             found.append(getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default"))
@@ -143,7 +142,7 @@ def functional_form(op: Op) -> Op | None:
         return None
     if op is torch.ops.prims.copy_to.default:
         return torch.ops.aten.copy.default
-    namespace, name = op._schema.name.split("::")
+    namespace, name = schema_of(op).name.split("::")
     if name.startswith("__i"):
         name = f"__{name[3:]}"
     elif not name.endswith("__"):
@@ -174,7 +173,7 @@ def _common_dtype(operands: tuple[Any, ...], default: torch.dtype) -> torch.dtyp
         operand() if isinstance(operand, type) else torch.empty([1] * operand[1], dtype=operand[0], device="meta")
         for operand in operands
     ]
-    return elementwise_dtypes(*examples, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH)[1]
+    return adapters.promoted(*examples)
 
 
 def common_dtype(*operands: type | tuple[torch.dtype, bool]) -> torch.dtype:

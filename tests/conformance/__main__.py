@@ -1,4 +1,4 @@
-"""Try PyTorch's operator samples on fxhlo. The exit status is 1 if the failures are not exactly the known ones."""
+"""Try PyTorch's operator samples on fxhlo. The exit status is 1 if an entry's outcome is not the one on record."""
 
 import argparse
 import contextlib
@@ -12,24 +12,20 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-import jax
 import torch
 
-from fxhlo.backends import pjrt
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support import compiling_quickly
 
 from . import coverage
 from .modes import MODES
-from .outcomes import BACKENDS, XLA, Status, is_surprise, known_failures, merge_results, passing_share, read_results
+from .outcomes import BACKENDS, XLA, Status, expectations, merge_results, passing_share, read_results, write_excused
 from .trial import try_entry
 from .workers import run_all
 
 ROOT = Path(__file__).parents[2]
 SAVE_EVERY = 100  # so that `--failed` can take up a sweep that was cut off
-QUICK_COMPILER = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
 
 
 def parse_arguments():
@@ -44,15 +40,15 @@ def parse_arguments():
     add("--failed", action="store_true", help="only the entries that failed, or are missing, in the results file")
     add("--jobs", type=int, default=1, help="how many processes to use")
     add("--thorough", action="store_true", help="give each sample a module of its own, and compile it as for a user")
-    add("--write-docs", action="store_true", help="afterwards, write docs/coverage.md from the results file")
+    add("--accept", action="store_true", help="afterwards, write docs/coverage.md and excused.toml from the results")
     add("-v", "--verbose", action="store_true", help="show every failing sample, with its traceback")
     arguments = parser.parse_args()
     arguments.mode = list(MODES) if arguments.mode == "all" else arguments.mode.split(",")
     if unknown := set(arguments.mode) - set(MODES):
         parser.error(f"no such mode: {', '.join(sorted(unknown))}")
     if arguments.backend != XLA:
-        if arguments.write_docs:
-            parser.error("docs/coverage.md is about XLA, so --write-docs takes no other back end")
+        if arguments.accept:
+            parser.error("docs/coverage.md is about XLA, so --accept takes no other back end")
         arguments.results = arguments.results.with_stem(f"{arguments.results.stem}-{arguments.backend}")
     arguments.tasks = [
         (mode, name)
@@ -65,17 +61,9 @@ def parse_arguments():
     return arguments
 
 
-def compile_quickly():
-    """Generating machine code is most of a sweep's time. XLA's passes over the module stay as they are."""
-    for name, value in QUICK_COMPILER.items():
-        with contextlib.suppress(RuntimeError):  # options come and go between versions
-            jax.jit(lambda: 0, compiler_options={name: value})()
-            pjrt.EXACT[name] = value
-
-
 def sweep(tasks, arguments):
     """Run the tasks, print each failure and surprise, and return how many surprises there were."""
-    known = known_failures(arguments.backend)
+    expected = expectations(arguments.backend)
     trial = functools.partial(
         try_entry,
         samples=arguments.samples,
@@ -83,18 +71,16 @@ def sweep(tasks, arguments):
         together=not arguments.thorough,
         backend=arguments.backend,
     )
-    prepare = (lambda: None) if arguments.thorough else compile_quickly
     results, unsaved, surprises = {}, {}, 0
     try:
-        for task, outcome in run_all(prepare, trial, tasks, arguments.jobs, cpu_seconds=60 + 5 * arguments.samples):
+        for task, outcome in run_all(trial, tasks, arguments.jobs, cpu_seconds=60 + 5 * arguments.samples):
             results[task] = unsaved[task] = outcome
             if len(unsaved) == SAVE_EVERY:
                 merge_results(arguments.results, unsaved)
                 unsaved.clear()
-            if is_surprise(outcome, task in known):
+            if outcome.status not in expected[task]:
                 surprises += 1
-                detail = outcome.detail if outcome.failed else "take it out of known_failures.toml"
-                print(*task, f"{outcome.status}:", detail, flush=True)
+                print(*task, f"is {outcome.status}, not {expected[task][0]}:", outcome.detail, flush=True)
     finally:
         merge_results(arguments.results, unsaved)
     for mode in arguments.mode:
@@ -121,10 +107,13 @@ def main():
         earlier = read_results(arguments.results)
         tasks = [task for task in tasks if task not in earlier or earlier[task].failed]
     start = time.monotonic()
-    surprises = sweep(tasks, arguments)
+    with contextlib.nullcontext() if arguments.thorough else compiling_quickly():
+        surprises = sweep(tasks, arguments)
     print(f"== {len(tasks)} entries in {time.monotonic() - start:.0f} s, {surprises} unexpected")
-    if arguments.write_docs:
-        (ROOT / "docs/coverage.md").write_text(coverage.page(read_results(arguments.results)))
+    if arguments.accept:
+        results = read_results(arguments.results)
+        (ROOT / "docs/coverage.md").write_text(coverage.page(results))
+        write_excused(results)
     return 1 if surprises else 0
 
 

@@ -10,11 +10,11 @@ from .outcomes import RESIZED, Status, known_failures, passing_share
 _PAGE = """\
 # Operator coverage
 
-<!-- Written by `python -m tests.conformance --write-docs`. Its text is in tests/conformance/coverage.py. -->
+<!-- Written by `python -m tests.conformance --accept`. Its text is in tests/conformance/coverage.py. -->
 
 fxhlo is measured against PyTorch's own operator database (`op_db`). For each entry, the first, the middle and the last
 of its first 60 samples are exported, imported, run on XLA's CPU back end and compared with eager. The entry passes if
-all three do. These figures are for torch {torch} and jax {jax}.
+all three do. These figures are for torch {torch} and jax {jax}, from `python -m tests.conformance --mode all`.
 
 | mode | what is tried | entries | pass | share | required | refused | error | wrong |
 |---|---|--:|--:|--:|--:|--:|--:|--:|
@@ -22,8 +22,7 @@ all three do. These figures are for torch {torch} and jax {jax}.
 
 *Refused* is an `UnsupportedError` at import or an `InputError` at the call, *error* is any other exception, and *wrong*
 is a result that differs from eager's. `fxhlo ops` lists every op that has a lowering, and `fxhlo ops MODEL` tries those
-of one model. Each overload that is tagged core ATen, and each `prims` op that `torch.export` can capture, also
-has a test that calls it by name.
+of one model. Every overload that is tagged core ATen has one, as has each `prims` op that `torch.export` can capture.
 
 In the dynamic mode, {resized} of the entries that pass also ran at a second size. For the others, export fixed every
 axis or the op takes no other size that was tried.
@@ -52,33 +51,13 @@ none of the three is left. In float32, these entries have no sample left:
 
 ## Where results may differ from eager's
 
-- XLA on the CPU flushes subnormal numbers to zero.
+- XLA on the CPU flushes most [subnormal numbers](api.md#numbers) to zero.
 - `matrix_exp` in float16 and bfloat16 is finite where eager on the CPU gives NaN. It is compared with float64.
 - `gelu` of infinity is infinity, where eager's oneDNN kernel gives NaN.
 - An infinite weight in a convolution gives NaN where it meets padding, or the gaps of a transposed convolution.
-- Torch's formula for the gradient of `householder_product` magnifies rounding. With AVX-512 and `--thorough`, one
-  sample fails the gradient mode: its relative error against float64 is 1.2e-6, where eager has 2.7e-7.
 - Where `torch.export` records another dtype than eager gives, the module follows the graph. One case is the statistics
   that `native_layer_norm` returns for a bfloat16 input with float32 weights.
 - Random ops follow eager's distributions, but not its stream of numbers.
-- Where eager raises because of the data, as for an index out of range or a singular matrix, a module raises only if it
-  was imported with `checks=True`.
-
-## Running the sweep
-
-`make test` runs the float32 mode, and `make test-all` runs every mode. A failure that is not in
-`tests/conformance/known_failures.toml` fails the test, and so does a listed one that starts to pass. A wrong value
-cannot be listed.
-
-To save time, the command first tries an entry's samples in one module, and turns off the optimisation of machine code.
-With `--thorough`, as in `make test`, each sample has its own module and is compiled as a user's program is. `--failed`
-runs only what failed, or has no result yet, in `build/conformance.json`.
-
-```sh
-.venv/bin/python -m tests.conformance --mode all --jobs 2 --write-docs  # every mode, then this page
-.venv/bin/python -m tests.conformance --mode int64,dynamic -k pool --samples 60 --verbose
-FXHLO_EXAMPLES=300 .venv/bin/python -m pytest tests/test_properties.py  # random programs of views and writes
-```
 """
 
 

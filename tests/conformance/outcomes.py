@@ -1,8 +1,10 @@
 """What can become of one entry in one mode, and the files that record it."""
 
 import fcntl
+import functools
 import json
 import tomllib
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -20,6 +22,8 @@ class Status(StrEnum):
 
 
 FAILURES = (Status.WRONG, Status.ERROR, Status.REFUSED)
+EXCUSES = (Status.NOT_CAPTURED, Status.LEFT_OUT)
+EXCUSED = Path(__file__).with_name("excused.toml")
 RESIZED = "ran at a second size"  # the detail of a pass
 XLA = "cpu"
 BACKENDS = (XLA, "interpreter", "iree")
@@ -77,9 +81,27 @@ def known_failures(backend=XLA):
     return {(mode, name): group["reason"] for group in groups for mode in group["modes"] for name in group["entries"]}
 
 
-def is_surprise(outcome, known):
-    """A known failure must still fail, and a wrong value is never excused."""
-    return outcome.status == Status.WRONG or outcome.failed != known
+def excused():
+    """The status of each (mode, entry) that does not count."""
+    tables = tomllib.loads(EXCUSED.read_text())
+    return {(mode, name): status for status in EXCUSES for name, modes in tables[status].items() for mode in modes}
+
+
+def write_excused(results):
+    lines = ["# The entries that do not count, and in which modes. `python -m tests.conformance --accept` writes this."]
+    for status in EXCUSES:
+        modes = defaultdict(list)
+        for mode, name in sorted(task for task, outcome in results.items() if outcome.status == status):
+            modes[name].append(mode)
+        lines += ["", f'["{status}"]', *(f'"{name}" = {json.dumps(modes[name])}' for name in sorted(modes))]
+    EXCUSED.write_text("\n".join(lines) + "\n")
+
+
+@functools.cache
+def expectations(backend=XLA):
+    """The statuses that each (mode, entry) may have. A wrong value is never among them."""
+    refusals = dict.fromkeys(known_failures(backend), (Status.REFUSED, Status.ERROR))
+    return defaultdict(lambda: (Status.PASS,), {task: (status,) for task, status in excused().items()} | refusals)
 
 
 def passing_share(outcomes):

@@ -49,4 +49,6 @@ def _resize(tensor, shape):
         fresh = torch.lerp(tensor.min(), tensor.max(), torch.rand(shape, dtype=tensor.dtype))
         fresh[corner] = result[corner]
         return fresh
+    if tensor.ndim == 1 and not tensor.is_complex() and tensor.equal(tensor.sort().values):
+        return result.sort().values  # offsets and boundaries have to ascend
     return result.clone()

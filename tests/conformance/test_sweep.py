@@ -1,10 +1,11 @@
-"""The operator sweep as tests: float32 entry by entry, and each other mode and back end whole, through its command."""
+"""The operator sweep as tests: all of float32, a slice of every other mode and back end, and the whole as a command."""
 
 import functools
 import gc
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +13,13 @@ import torch
 import fxhlo
 from conformance import coverage
 from conformance.modes import MODES
-from conformance.outcomes import Outcome, Status, is_surprise, known_failures
+from conformance.outcomes import Status, excused, expectations, known_failures
 from conformance.trial import try_entry
 from fxhlo_maps import hlo
 
 ROOT = Path(__file__).parents[2]
 KNOWN = known_failures()
+OTHER_MODES = [mode for mode in MODES if mode != "float32"]
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the samples include every deprecated op
 
@@ -30,12 +32,19 @@ def quick_collections():
     gc.unfreeze()
 
 
+def assert_as_on_record(mode, name, backend="cpu", **options):
+    outcome = try_entry(mode, name, backend=backend, **options)
+    assert outcome.status in expectations(backend)[mode, name], outcome.detail
+
+
 @pytest.mark.parametrize("name", MODES["float32"].names())
 def test_float32(name):
-    outcome = try_entry("float32", name)
-    assert not is_surprise(outcome, ("float32", name) in KNOWN), (
-        outcome.detail if outcome.failed else "it no longer fails: take it out of known_failures.toml"
-    )
+    assert_as_on_record("float32", name)
+
+
+@pytest.mark.parametrize(("mode", "name"), [(mode, name) for mode in OTHER_MODES for name in MODES[mode].names(8)])
+def test_a_slice_of_other_modes(mode, name):
+    assert_as_on_record(mode, name, together=True)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +58,7 @@ def test_float32(name):
 def test_a_slice_on_other_back_ends(backend, name):
     if backend == "iree":
         pytest.importorskip("iree.compiler")
-    outcome = try_entry("float32", name, together=True, backend=backend)
-    assert not is_surprise(outcome, ("float32", name) in known_failures(backend)), outcome.detail
+    assert_as_on_record("float32", name, backend, together=True)
 
 
 def assert_sweep_passes(folder, *flags):
@@ -60,7 +68,7 @@ def assert_sweep_passes(folder, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "float32"])
+@pytest.mark.parametrize("mode", OTHER_MODES)
 def test_other_modes(mode, tmp_path):
     assert_sweep_passes(tmp_path, "--mode", mode)
 
@@ -74,17 +82,16 @@ def test_other_back_ends(backend, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == [f"results-{backend}.json"]
 
 
-def test_known_failures_name_entries_and_are_in_the_manual():
-    assert [(mode, name) for mode, name in KNOWN if mode not in MODES or name not in MODES[mode].names()] == []
+def test_the_records_name_entries_and_failures_are_in_the_manual():
+    assert {*KNOWN, *excused()} <= {(mode, name) for mode in MODES for name in MODES[mode].names()}
     assert coverage.known_failures_section() in (ROOT / "docs/coverage.md").read_text(encoding="utf-8")
 
 
-def test_only_a_listed_refusal_is_excused():
-    excused = {
-        (status, known) for status in Status for known in (False, True) if not is_surprise(Outcome(status), known)
-    }
-    assert {status for status, known in excused if known} == {Status.REFUSED, Status.ERROR}
-    assert {status for status, known in excused if not known} == {Status.PASS, Status.NOT_CAPTURED, Status.LEFT_OUT}
+def test_a_new_excuse_is_not_accepted(monkeypatch):
+    monkeypatch.setattr(torch.export, "export", mock.Mock(side_effect=RuntimeError))
+    assert try_entry("float32", "t").status == Status.NOT_CAPTURED
+    with pytest.raises(AssertionError):
+        assert_as_on_record("float32", "t")
 
 
 def transposed(x):

@@ -10,8 +10,8 @@ from .outcomes import Outcome, Status, describe
 WALL_SECONDS_PER_CPU_SECOND = 10  # a deadlock uses no CPU time
 
 
-def run_all(prepare, function, tasks, jobs, cpu_seconds):
-    """Yield each task with the outcome of `function(*task)`. Each worker first calls `prepare()`.
+def run_all(function, tasks, jobs, cpu_seconds):
+    """Yield each task with the outcome of `function(*task)`.
 
     XLA must not have started in this process.
     """
@@ -20,7 +20,7 @@ def run_all(prepare, function, tasks, jobs, cpu_seconds):
 
     def start():
         ours, theirs = multiprocessing.Pipe()
-        arguments = (prepare, function, theirs, ours, cpu_seconds)
+        arguments = (function, theirs, ours, cpu_seconds)
         process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments, daemon=True)
         process.start()
         theirs.close()
@@ -49,9 +49,8 @@ def run_all(prepare, function, tasks, jobs, cpu_seconds):
             process.kill()
 
 
-def _serve(prepare, function, pipe, parent_end, cpu_seconds):
+def _serve(function, pipe, parent_end, cpu_seconds):
     parent_end.close()
-    prepare()
     while True:
         task = pipe.recv()
         # Neither signal has a handler, so they end the process even while it is inside XLA.

@@ -1,11 +1,10 @@
-"""Our own decompositions, laid over torch's. The one file that reads torch's private tables."""
+"""Our own decompositions, laid over torch's."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch._decomp import decomposition_table
-
 from fxhlo_maps import schemas
+from fxhlo_maps.adapters import decomposition_table
 from fxhlo_maps.schemas import Op
 
 Function = TypeVar("Function", bound=Callable[..., Any])

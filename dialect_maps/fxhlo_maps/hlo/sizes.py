@@ -11,7 +11,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
-from torch.utils._sympy import functions
+
+from fxhlo_maps.adapters import size_functions as functions
 
 Size: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]

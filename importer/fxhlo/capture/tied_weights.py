@@ -59,7 +59,7 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def refuse_overlapping_state(sources: Sequence[Source], written: Sequence[int]) -> None:
     """Each weight is an argument of its own, so a write to one could not reach another."""
-    state = [sources[index] for index in written if sources[index].role != "input"]
+    state = [sources[index] for index in written if not sources[index].is_input]
     by_storage: dict[int, list[Source]] = {}
     for source in sources if state else ():
         if not source.is_input:

@@ -212,13 +212,7 @@ def test_an_input_with_the_name_of_a_buffer():
         def forward(self, rows):
             return self.rows.add_(1)[rows, 0]
 
-    class Writes(Log):
-        def forward(self, rows):
-            return rows.add_(self.rows[0, 0])
-
     program = fxhlo.export(Reads(), (torch.tensor([0]),), checks=True)
     with pytest.raises(fxhlo.InputError, match="out of range"):
         program(torch.tensor([9]))
     assert program(torch.tensor([3])).tolist() == [1]
-    with pytest.raises(fxhlo.UnsupportedError, match="input rows, which has the name of a weight"):
-        fxhlo.export(Writes(), (torch.ones(1),))

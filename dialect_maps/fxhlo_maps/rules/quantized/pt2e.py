@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the ops, which a `.pt2` file that holds them needs too
 
-from fxhlo_maps import hlo, schemas
+from fxhlo_maps import adapters, hlo, schemas
 from fxhlo_maps.calling import Axis, Rule, common_dtype
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import Operand, TensorType, Value, quantized
 from fxhlo_maps.registry import rule
 
+adapters.define_quantized_ops()  # which a `.pt2` file that holds them needs too
 ops = torch.ops.quantized_decomposed
 
 
