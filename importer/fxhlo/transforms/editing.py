@@ -183,6 +183,8 @@ def constant_values(handle: Any) -> np.ndarray | None:
     if source is None or source.name != "stablehlo.constant":
         return None
     elements = ir.DenseElementsAttr(source.attributes["value"])
+    if dtype_of(handle).is_complex:  # which the bindings cannot read
+        return None
     if dtype_of(handle).itemsize < 4 and dtype_of(handle).is_floating_point:  # which have no buffer interface
         return np.array(elements.get_splat_value().value) if elements.is_splat else None
     return np.asarray(elements)

@@ -224,3 +224,8 @@ def test_random_chains_give_eagers_bits(steps, dtype, in_jax):
     for ours, eagers, marked in zip(results, chain(a, b), chain(a, b, marking_lost_terms)):
         is_promised = ~marked.isnan()
         assert_same(ours[is_promised], eagers[is_promised], rtol=0, atol=1e-30)
+
+
+def test_a_complex_constant_is_no_obstacle():
+    x = torch.randn(3, dtype=torch.complex64)
+    assert_matches_eager(lambda x: (x * torch.zeros_like(x) + x / torch.full_like(x, 2j)).abs().log(), (x,))
