@@ -17,7 +17,7 @@ from fxhlo.backends.protocol import BackendFailure, ProtocolError
 from fxhlo.checking import backward, eager, rounding
 from fxhlo.checking.compare import Difference, compare, type_text
 from fxhlo.checking.findings import Fault, OutputResult
-from fxhlo.checking.probes import called
+from fxhlo.checking.probes import WRONG, called
 from fxhlo.checking.replay import PRECISIONS, random_states
 from fxhlo.checking.report import Report
 from fxhlo.checking.reproducer import Reproducer
@@ -27,6 +27,8 @@ from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
 from fxhlo.python_state.models import capture_model
 from fxhlo.runtime import Runtime
+from fxhlo.signature.signature import RANDOM_STATE
+from fxhlo.transforms import modules
 from fxhlo_maps.errors import Error
 from fxhlo_maps.hlo import sizes
 
@@ -118,12 +120,17 @@ class _Checker:
         before, trial = self.runtime.derived(), Trial(self.subject, given, expected, draws, self._random)
         try:
             actual = self._call(
-                functools.partial(called, self.runtime.call), args, kwargs, lambda: start | self._our_state()
+                functools.partial(called, self.runtime.call), args, kwargs, lambda: start | self._state_of(self.runtime)
             )
         except BackendFailure as failure:
             self._examine(number, trial, functools.partial(trial.locate, failure), before, (args, kwargs))
             return False
-        judge = functools.partial(trial.judge, actual, every_node and not self.faults, not self.faults)
+
+        def judge() -> None:
+            trial.judge(actual, every_node and not self.faults)
+            if self.signature.draws and self.runtime.backend.is_foreign:
+                self._compare_with_xla(trial, actual, before, (args, kwargs), start)
+
         self._examine(number, trial, judge, before, (args, kwargs))
         for key, value in expected.items():
             is_compared = key in trial.allowed
@@ -131,6 +138,17 @@ class _Checker:
             self.outputs.append(OutputResult(*key, number, type_text(value), difference, trial.allowed.get(key)))
         self._random = {name for name, role in expected.keys() - trial.allowed.keys() if role == "state"}
         return True
+
+    def _compare_with_xla(self, trial: Trial, actual: Any, before: Runtime, call: Any, start: Any) -> None:
+        if "stablehlo.custom_call" in modules.op_counts(before.lowered.template):  # which only that back end knows
+            return
+        xla = before.derived(backend=Pjrt("cpu"))
+        trial.compare_draws(actual, self._call(xla.call, call[0], call[1], lambda: start | self._state_of(xla)))
+        if not xla.store.current(RANDOM_STATE).equal(self.runtime.store.current(RANDOM_STATE)):
+            message = (
+                f"{RANDOM_STATE} is not updated rightly, so the next call would draw other numbers than it should."
+            )
+            trial.unlocated.append(Fault(WRONG, (), 0, message))
 
     def _expected(self, number: int, args: Any, kwargs: Any, start: Mapping[str, Any]) -> dict[Key, Any]:
         """Eager's results. The buffers that the module only reads are put back, since it shares them."""
@@ -163,7 +181,8 @@ class _Checker:
             faults += [replace(fault, reproducer=whole) for fault in trial.unlocated]
         if trial.search and not self.faults and (faults or not self.examined):
             self.examined = number, trial
-        self.faults += faults
+        known = {_identity(fault) for fault in self.faults}
+        self.faults += [fault for fault in faults if _identity(fault) not in known]
         self.notes += [f"In call {number + 1}: {note}" if number else note for note in trial.notes]
 
     def _reproducer(self, trial: Trial, runtime: Runtime, call: Any) -> Reproducer | None:
@@ -189,8 +208,8 @@ class _Checker:
             for name, value in state.items()
         }
 
-    def _our_state(self) -> dict[str, torch.Tensor]:
-        store = self.runtime.store
+    def _state_of(self, runtime: Runtime) -> dict[str, torch.Tensor]:
+        store = runtime.store
         return {
             name: store.current(name).to(store.slots[name].model_dtype) for name in store.state if name in self.watched
         }
@@ -251,3 +270,8 @@ class _Checker:
             is_complete=self.is_complete,
             _module=self.runtime.lowered.template if nodes else None,
         )
+
+
+def _identity(fault: Fault) -> tuple[str, ...]:
+    """Equal for a fault that several calls show."""
+    return fault.kind, fault.ops, "" if fault.together else fault.message

@@ -116,3 +116,10 @@ def _floor(dtype: torch.dtype) -> float:
     """Differences this small do not count: XLA flushes subnormal numbers to 0, except those of the narrow floats."""
     info = torch.finfo(dtype)
     return info.tiny if info.tiny < 1e-30 else info.tiny * info.eps
+
+
+def subnormals(value: Any) -> torch.Tensor:
+    """Where it holds one that a processor may flush. Those of float16 are ordinary numbers in float32."""
+    if not (isinstance(value, torch.Tensor) and is_inexact(value.dtype) and torch.finfo(value.dtype).tiny < 1e-30):
+        return torch.tensor(False)
+    return (value != 0) & (value.abs() < torch.finfo(value.dtype).tiny)

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxhlo.backends.protocol import BackendFailure
 from fxhlo.checking import kinds, rounding
-from fxhlo.checking.compare import compare, type_text
+from fxhlo.checking.compare import compare, subnormals, type_text
 from fxhlo.checking.probes import WRONG, Bench, Finding, Probe, Tensors
 from fxhlo.checking.replay import Replay, Step
 from fxhlo.checking.rounding import FAR, LEEWAY, SEVERAL, Verdict
@@ -39,6 +39,7 @@ class Finder:
         self.findings: list[Finding] = []
         self.choices: dict[Node, Choice] = {}
         self.suspects: list[Node] = []  # right on eager's inputs, but not in a row with others
+        self.flushed: set[Node] = set()  # those of them that met a 0 for a subnormal number
         self._ours: Tensors = {}
 
     def run(self, nodes: Sequence[Node], *, may_split: bool) -> None:
@@ -130,7 +131,10 @@ class Finder:
         except (RuntimeError, IndexError):
             return
         verdicts = rounding.judge(eager, sizes, replace(step, inputs=inputs, results=eagers), results)
-        if any(verdict.is_fault for verdict in verdicts.values()):
+        # A 0 in the place of a subnormal number is rounding, but no near tie: what grows out of it is wrong.
+        if any((subnormals(x) & (inputs[node] == 0)).any() for node, x in step.inputs.items()):
+            self.flushed.add(step.node)
+        if any(verdict.is_fault for verdict in verdicts.values()) or step.node in self.flushed:
             self.suspects.append(step.node)
         elif self._has_jumped(step, FAR):
             self.choices[step.node] = Choice({node: inputs[node] for node in inputs.keys() & self._ours}, results)

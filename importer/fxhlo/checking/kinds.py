@@ -24,6 +24,7 @@ _STEPS = _packets("""floor ceil round trunc fix frac sign sgn heaviside fmod rem
     hardshrink threshold_backward hardtanh_backward leaky_relu_backward hardshrink_backward softshrink_backward
     hardsigmoid_backward hardswish_backward fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask histc""")
+_SAMPLERS = _packets("bernoulli multinomial poisson binomial _standard_gamma _sample_dirichlet")
 # These read no more of a tensor than its type.
 _LIKE = _UNINITIALIZED | _packets("zeros_like ones_like full_like new_zeros new_ones new_full")
 
@@ -63,6 +64,11 @@ def is_a_step(value: Node) -> bool:
     if packet_of(node) in _LIKE or not any(map(is_float, node.all_input_nodes)):
         return False
     return not is_float(value) or packet_of(node) in _STEPS or node.kwargs.get("rounding_mode") is not None
+
+
+def samples(node: Node) -> bool:
+    """Whether this draw compares a random number with its operand, and so jumps as that changes."""
+    return packet_of(node) in _SAMPLERS
 
 
 def has_bodies(node: Node) -> bool:

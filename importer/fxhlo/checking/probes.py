@@ -55,6 +55,16 @@ def called(function: Callable[..., Any], *args: Any) -> Any:
         raise BackendFailure("refused", message_of(error)) from error
 
 
+def _refusing_too_many(program: Runtime, arguments: Sequence[Any]) -> Any:
+    """A back end that gives only its first results has served the model's own module, so this one is too much."""
+    try:
+        return program.call(arguments, {})
+    except ProtocolError as error:
+        if len(program.signature.results) == 1:
+            raise
+        raise BackendFailure("refused", str(error)) from error
+
+
 class Bench:
     """`weights` are the placeholders that hold weights which the program only reads."""
 
@@ -115,7 +125,7 @@ class Bench:
         """Raises BackendFailure. The results of a single node are also tried one by one, as some back ends take few."""
         program, arguments = self.program(probe, results, given, **changes)
         try:
-            return dict(zip(results, called(program.call, arguments, {}), strict=True))
+            return dict(zip(results, called(_refusing_too_many, program, arguments), strict=True))
         except BackendFailure as failure:
             if failure.kind != "refused" or len(results) == 1 or len({*map(kinds.maker, results)}) > 1:
                 raise
@@ -148,9 +158,9 @@ class Bench:
         if difference.error <= expectation.tolerance(index, SEVERAL):
             return None
         allowed, is_few = expectation.tight(index, SEVERAL), len(probe.nodes) <= FEW_NODES
-        if is_few and not allowed.covers(difference):
-            allowed = expectation.loose(index, SEVERAL)
         verdict = Verdict(difference, allowed.of(difference))
+        if is_few and verdict.is_fault:
+            verdict = expectation.judged_loosely(index, SEVERAL, ours, difference)
         return Finding(probe, WRONG, "", result, verdict, is_few) if verdict.is_fault else None
 
     def is_beyond_doubt(self, finding: Finding) -> bool:

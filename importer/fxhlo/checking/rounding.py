@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from fxhlo.checking import alternatives
-from fxhlo.checking.compare import Difference, compare, distance, is_inexact, type_text, wide_dtype
+from fxhlo.checking.compare import Difference, compare, distance, is_inexact, type_text, typical, wide_dtype
 from fxhlo.checking.replay import Eager, Exactly, Replay, Sizes, Step
 
 # Errors that need no explaining, in epsilons: at first sight, in a few ops, and in a model whose ops are all right.
@@ -17,6 +18,7 @@ FEW, SEVERAL, MANY = 8, 32, 100
 # Two right computations seldom differ in their own rounding errors by more than this factor.
 LEEWAY = 4
 _SHAKES = 3
+_SHORTEST_ROW = 4  # of which the noise can be told
 # An error that is this many times another is not of its kind.
 FAR = 32
 
@@ -98,14 +100,29 @@ class Expectation:
     def _eagers(self) -> list[Difference]:
         return list(map(noise, self.exact, self.values, self.values))
 
+    def judged_loosely(self, index: int, epsilons: int, actual: Any, difference: Difference) -> "Verdict":
+        """By `loose`. An ill-conditioned row excuses no other, so those with little noise are also judged apart."""
+        verdict = Verdict(difference, self.loose(index, epsilons).of(difference))
+        expected, least = self.values[index], self.tolerance(index, epsilons)
+        pairs = [(self.exact[index], expected), *((a[index], b[index]) for a, b in self._shakes)]
+        if verdict.is_fault or not least or (rows := _quiet_rows(pairs, expected, least)) is None:
+            return verdict
+        allowed = allowance(least, *(noise(a[rows], b[rows], expected[rows]) for a, b in pairs))
+        quiet = compare(torch.where(rows[..., None], actual, expected), expected)
+        return Verdict(quiet, allowed.worst) if compare(actual[rows], expected[rows]).error > allowed.worst else verdict
+
+    def has_unsettled_shape(self, index: int) -> bool:
+        """Whether rounding errors change it, as they do for the distinct values of floats."""
+        return any(getattr(a[index], "shape", None) not in (None, self.values[index].shape) for a, _ in self._shakes)
+
+    @functools.cached_property
+    def _shakes(self) -> list[tuple[list[Any], list[Any]]]:
+        """Comparing two shakes of one direction leaves out the jump of an op such as `floor` at a whole number."""
+        return [(self._exactly(Exactly(1, seed)), self._exactly(Exactly(2, seed))) for seed in range(_SHAKES)]
+
     @functools.cached_property
     def _shaken(self) -> list[Difference]:
-        """Comparing two shakes of one direction leaves out the jump of an op such as `floor` at a whole number."""
-        runs = [
-            list(map(noise, self._exactly(Exactly(1, seed)), self._exactly(Exactly(2, seed)), self.values))
-            for seed in range(_SHAKES)
-        ]
-        return list(map(_largest, zip(*runs)))
+        return list(map(_largest, zip(*(list(map(noise, a, b, self.values)) for a, b in self._shakes))))
 
     def _exactly(self, how: Exactly) -> list[Any]:
         """A run that fails excuses nothing: some op has no float64 kernel, or refuses shaken inputs."""
@@ -116,6 +133,26 @@ class Expectation:
         except (RuntimeError, IndexError):
             return list(itertools.repeat(None, len(self.values)))
         return replay.outputs()
+
+
+def _quiet_rows(pairs: Sequence[tuple[Any, Any]], expected: Any, tolerance: float) -> torch.Tensor | None:
+    """Along the last axis, if there are others on which these pairs of runs are much further apart."""
+    runs = [x for pair in pairs for x in pair]
+    if not all(isinstance(x, torch.Tensor) and x.shape == expected.shape for x in runs):
+        return None
+    if expected.dim() < 2 or expected.shape[-1] < _SHORTEST_ROW or not expected.numel():
+        return None
+    gaps = torch.stack([(a - b).abs().double().nan_to_num(math.inf).amax(-1) for a, b in pairs]).amax(0)
+    quartile = gaps.flatten().kthvalue(gaps.numel() // 4 + 1).values.item()
+    rows = gaps <= max(FAR * quartile, tolerance * typical(expected.flatten()))
+    return None if rows.all() else rows
+
+
+def is_dropped(before: Any, actual: Any, expected: Any) -> bool:
+    """An update that has left every bit as it was, where eager's changes more elements than ties could explain."""
+    if not (type_text(before) == type_text(actual) == type_text(expected) and actual.equal(before)):
+        return False
+    return int((expected != before).sum()) >= max(8, expected.numel() // 10)
 
 
 class Verdict(NamedTuple):
@@ -156,7 +193,7 @@ def judge(eager: Eager, sizes: Sizes, step: Step, ours: Mapping[Node, torch.Tens
             is_off = difference.error > FAR * limit and not eager.precision
             return Verdict(difference, max(allowed.of(difference), difference.error), eager_is_off=is_off)
         if not allowed.covers(difference):
-            allowed = expectation.loose(index, SEVERAL)
+            return expectation.judged_loosely(index, SEVERAL, ours[result], difference)
         return Verdict(difference, allowed.of(difference))
 
     return {result: verdict(index, result, x) for index, (result, x) in enumerate(step.tensors.items())}

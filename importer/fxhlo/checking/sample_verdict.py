@@ -141,8 +141,13 @@ def judge(
         for name in each.arguments
         if isinstance(name, str)
     }
-    results = results_of(runtime, sample.inputs)
-    rows = [_row(claim, results.get((claim.name, claim.role)), tolerance) for claim in evidence.claims]
+    before = {(name, "state"): runtime.store.current(name) for name in runtime.store.state}
+    before |= {(name, "input"): sample.inputs[name] for name in runtime.signature.written}
+    results, rows = results_of(runtime, sample.inputs), []
+    for claim in evidence.claims:
+        actual, old = results.get(key := (claim.name, claim.role)), before.get(key)
+        is_dropped = tolerance is None and old is not None and rounding.is_dropped(old, actual, claim.expected)
+        rows.append(_row(claim, actual, 0 if is_dropped else tolerance))
     for module, arguments, claims in evidence.witnesses if tolerance is None else ():
         given = [weights[each] if isinstance(each, str) else each for each in arguments]
         nodes = map(_row, claims, _run(runtime.backend, serializing.from_portable(module), given))

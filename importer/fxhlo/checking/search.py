@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from fxhlo.backends.protocol import BackendFailure
 from fxhlo.capture import graphs
 from fxhlo.checking import alternatives, kinds, reducer, rounding
-from fxhlo.checking.compare import Difference, is_inexact
+from fxhlo.checking.compare import Difference, subnormals
 from fxhlo.checking.finder import Finder
 from fxhlo.checking.findings import Fault, NodeResult, node_result
 from fxhlo.checking.probes import FEW_NODES, WRONG, Bench, Finding, Probe
@@ -32,7 +31,7 @@ class Search:
         self.bench, self.reference, self.finder = bench, bench.reference, Finder(bench)
         # Each fault by its kind and its ops: what shows it, and every node that shares it.
         self._found: dict[Any, tuple[Finding, list[Node]]] = {}
-        self._at_fault: set[Node] = set()
+        self.at_fault: set[Node] = set()
 
     @property
     def has_faults(self) -> bool:
@@ -73,7 +72,7 @@ class Search:
             if finding and self.bench.is_beyond_doubt(finding) and not self._record(finding):
                 return
         trails = _FALSE_TRAILS
-        while trails and (finding := reducer.first_failing(self.bench, nodes - self._at_fault, values=True)):
+        while trails and (finding := reducer.first_failing(self.bench, nodes - self.at_fault, values=True)):
             finding = reducer.Reducer(self.bench, finding).run()
             if not self.bench.is_beyond_doubt(finding):
                 trails -= 1
@@ -87,7 +86,7 @@ class Search:
                 return
 
     def _others(self) -> list[Node]:
-        return [node for node in self.bench.outline if node not in self._at_fault]
+        return [node for node in self.bench.outline if node not in self.at_fault]
 
     def is_cut(self, node: Node, across_steps: bool = False) -> bool:
         results = self.bench.outline[node].tensors
@@ -98,8 +97,8 @@ class Search:
     def _record_single_nodes(self) -> None:
         for finding in self.finder.findings:
             node = kinds.maker(finding.result) if finding.result else finding.probe.nodes[0]
-            if node not in self._at_fault:
-                key = (finding.kind, graphs.site_of(node).op)
+            if node not in self.at_fault:
+                key = (_gist(finding), graphs.site_of(node).op)
                 if key not in self._found:
                     self._found[key] = self._smallest(finding, node), []
                 self._share(key, [node])
@@ -117,7 +116,7 @@ class Search:
     def _record(self, finding: Finding, is_shared: bool = True) -> bool:
         """False where the search should end: the fault lies in the size of a module, and any part shows it again."""
         nodes = finding.probe.nodes
-        key = (finding.kind, *sorted({graphs.site_of(node).op for node in nodes}))
+        key = (_gist(finding), *sorted({graphs.site_of(node).op for node in nodes}))
         is_large = len(nodes) > (FEW_NODES if finding.kind == WRONG else _FEW_TO_NAME)
         is_new = key not in self._found
         self._found.setdefault(key, (finding, []))
@@ -126,13 +125,13 @@ class Search:
         for other in self._occurrences(nodes) if is_shared and not is_large else ():
             if (form := tuple(map(kinds.form_of, other))) not in fails:
                 again = self.bench.test(Probe(tuple(sorted(other))), values=finding.kind == WRONG)
-                fails[form] = again is not None and again.kind == finding.kind
+                fails[form] = again is not None and _gist(again) == _gist(finding)
             self._share(key, other if fails[form] else ())
         return not is_large and (is_new or len(nodes) == 1)
 
     def _share(self, key: Any, nodes: Iterable[Node]) -> None:
-        self._found[key][1].extend(node for node in nodes if node not in self._at_fault)
-        self._at_fault.update(nodes)
+        self._found[key][1].extend(node for node in nodes if node not in self.at_fault)
+        self.at_fault.update(nodes)
 
     def _occurrences(self, nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
         """Other nodes with the same ops, which are connected in the same way."""
@@ -154,10 +153,10 @@ class Search:
                 self._verdict_on(node),
                 inherited_error=finder.inherited(node),
                 total_error=max(finder.errors.get(each, 0.0) for each in step.tensors),
-                at_fault=node in self._at_fault,
+                at_fault=node in self.at_fault,
             )
             for node, step in self.bench.outline.items()
-            if node in finder.verdicts or node in self._at_fault
+            if node in finder.verdicts or node in self.at_fault
         }
 
     def _verdict_on(self, node: Node) -> rounding.Verdict:
@@ -178,7 +177,8 @@ class Search:
                     difference=finding.verdict.difference,
                     allowed=finding.verdict.allowed,
                     precision=self._precision_behind(finding),
-                    meets_subnormals=any(map(_has_subnormals, self.bench.given(finding.probe).values())),
+                    meets_subnormals=any(subnormals(x).any() for x in self.bench.given(finding.probe).values())
+                    or not self.finder.flushed.isdisjoint(finding.probe.nodes),
                     reproducer=Reproducer.of(self.bench, finding),
                 )
             ]
@@ -232,12 +232,12 @@ def distinct(nodes: Iterable[Node]) -> list[Node]:
     return list(firsts.values())
 
 
+def _gist(finding: Finding) -> tuple[str, ...]:
+    """Its kind and, for a refusal, the plain words of the reason. Names, numbers and paths differ from node to node."""
+    words = finding.message.partition("\n")[0].split() if finding.kind == "refused" else []
+    return finding.kind, *filter(str.isalpha, words)
+
+
 def _company(probe: Probe) -> str:
     others = len(probe.nodes) - 1 if probe.apart else 0
     return f"It is right by itself, and wrong in a module with {others} more node{'s' * (others > 1)}." * bool(others)
-
-
-def _has_subnormals(value: Any) -> bool:
-    if not (isinstance(value, torch.Tensor) and is_inexact(value.dtype) and torch.finfo(value.dtype).tiny < 1e-30):
-        return False
-    return bool(((value != 0) & (value.abs() < torch.finfo(value.dtype).tiny)).any())

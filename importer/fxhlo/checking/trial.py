@@ -114,7 +114,7 @@ class Trial:
         telling = [leaf for key, leaf in outputs if key not in self.random and is_telling(self.expected.get(key))]
         return bool(hidden_nodes(self.subject.graph, telling))
 
-    def judge(self, actual: Mapping[Key, Any], every_node: bool = False, may_search: bool = True) -> None:
+    def judge(self, actual: Mapping[Key, Any], every_node: bool = False) -> None:
         self.differences = {key: compare(actual[key], value) for key, value in self.expected.items()}
         for key in self.expected:  # until the graph has run
             self.allowed[key] = rounding.tolerance(
@@ -124,8 +124,10 @@ class Trial:
             self.allowed.pop(key, None)
         if self._beyond():
             self._allow(self._beyond(), self.expectation.tight, FEW)
+        dropped = [key for key in self.allowed if self._is_dropped(key, actual[key])]
+        self.allowed |= dict.fromkeys(dropped, 0.0)
         is_plain = not (self._beyond() or every_node or self._draws or self.hides_nodes)
-        if not may_search or (is_plain and max(self.allowed.values(), default=0) <= SLIGHT):
+        if is_plain and max(self.allowed.values(), default=0) <= SLIGHT:
             return
         self.search = search = Search(self.bench)
         search.find_wrong_results(together=bool(self._beyond()) or self.hides_nodes)
@@ -134,11 +136,34 @@ class Trial:
         if not search.has_faults and self._beyond() and self._has_steps(search):
             search.find_wrong_combinations(across_steps=True)
         if not search.has_faults and self._beyond():
-            self._allow(
-                [key for key in self._beyond() if not self._is_dropped(key, actual[key])], self.expectation.loose, MANY
-            )
-        if not search.has_faults:
-            self._say_why(self._beyond(), search)
+            self._allow([key for key in self._beyond() if key not in dropped], self.expectation.loose, MANY)
+            self._allow_other_counts(actual)
+        explained = self.reference.descendants(search.at_fault)
+        own = [key for key in dropped if self.subject.outputs.get(key) not in explained]
+        self._say_why(own if search.has_faults else self._beyond(), search)
+
+    def compare_draws(self, actual: Mapping[Key, Any], xlas: Mapping[Key, Any]) -> None:
+        """Every right back end draws XLA's numbers. So once all nodes are right, XLA stands in for eager after them."""
+        if self.search is None or self.search.has_faults or self.search.finder.choices:
+            return
+        after = self.reference.descendants([node for node, step in self.reference.outline.items() if step.draws])
+        jumping = self.reference.descendants([node for node in after if kinds.is_a_step(node) or kinds.samples(node)])
+        for key in (key for key in self.expected if key in self.random and self.subject.outputs[key] not in jumping):
+            difference = compare(actual[key], xlas[key])
+            allowed = 2 * self.expectation.loose(self.positions[key], MANY).of(difference)  # either may be off
+            if difference.error > allowed:
+                self.expected = {**self.expected, key: xlas[key]}
+                self.differences[key], self.allowed[key] = difference, allowed
+                self.random.remove(key)
+                message = f"{key[0]}: every node is right, and the whole module differs from XLA's with the same draws."
+                self.unlocated.append(Fault(WRONG, (), 0, message, difference, allowed))
+
+    def _allow_other_counts(self, actual: Mapping[Key, Any]) -> None:
+        for key in filter(self.positions.__contains__, self._beyond()):
+            is_recounted = getattr(actual[key], "shape", None) != getattr(self.expected[key], "shape", None)
+            if is_recounted and self._graph_agrees(key) and self.expectation.has_unsettled_shape(self.positions[key]):
+                self.allowed[key] = self.differences[key].error
+                self.notes.append(f"{key[0]} has another size than eager's, which rounding changes in eager too.")
 
     def locate(self, failure: BackendFailure) -> None:
         """For a call that gave no results."""
@@ -155,8 +180,10 @@ class Trial:
     def _is_dropped(self, key: Key, actual: Any) -> bool:
         """No rounding explains an update that has left every bit as it was."""
         sources = self.subject.sources.values()
-        written = [each for each in sources if key == (each.name, "input" if each.is_input else "state")]
-        return any(actual.shape == self.given(each).shape and actual.equal(self.given(each)) for each in written)
+        befores = [self.given(each) for each in sources if key == (each.name, "input" if each.is_input else "state")]
+        if self.differences[key].error > self.allowed[key]:
+            return any(actual.shape == before.shape and actual.equal(before) for before in befores)
+        return any(rounding.is_dropped(before, actual, self.expected[key]) for before in befores)
 
     def _has_steps(self, search: Search) -> bool:
         return any(search.is_cut(node) and not search.is_cut(node, across_steps=True) for node in self.bench.outline)

@@ -11,9 +11,11 @@ from torch import nn
 
 import fxhlo
 from faults import source_of
-from fxhlo import backends
+from fxhlo import archive, backends
+from fxhlo.checking import sample_verdict
 from fxhlo.checking.search import Search
-from fxhlo.transforms import editing, serializing
+from fxhlo.runtime import Runtime
+from fxhlo.transforms import editing, modules, serializing
 from mutation.mutants import DroppedUpdate, Mutant, only_user
 from young_compilers import Counting, fragile, lacking, limited
 
@@ -226,3 +228,93 @@ def test_each_fault_has_a_reproducer_that_needs_no_python(tmp_path):
 def test_subnormal_doubles_are_named():
     report = fxhlo.check(lambda x: x.exp().log(), (torch.tensor([-720.0], dtype=torch.float64),), device="cpu")
     assert not report.ok and "subnormal numbers" in str(report)
+
+
+def test_an_ill_conditioned_row_excuses_no_other():
+    x = torch.cat([torch.randn(7, 768), torch.full((1, 768), 1000.1)])
+    assert fxhlo.check(nn.LayerNorm(768), (x,)).ok
+    report = fxhlo.check(nn.LayerNorm(768), (x,), backend=edited("stablehlo.rsqrt ", "stablehlo.sqrt "))
+    assert [fault.ops for fault in report.faults] == ["aten.layer_norm.default"]
+
+
+def edited(old, new):
+    def backend(module, arrays):
+        text = serializing.text(serializing.from_portable(module))
+        return backends.run(text.replace(old, new), arrays)
+
+    return backend
+
+
+@pytest.mark.parametrize("fault", ["output", "random_state"])
+def test_random_numbers_hide_no_fault_of_the_whole_module(fault):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.1), nn.Linear(16, 4)), torch.randn(8, 16)
+
+    def backend(module, arrays):
+        output, *others = backends.run(module, arrays)
+        if 'fxhlo.name = "output",' not in serializing.text(serializing.from_portable(module)):
+            return [output, *others]
+        return [output * 1.01, *others] if fault == "output" else [output, arrays[-2]]
+
+    assert fxhlo.check(model, (x,), backend="interpreter").ok
+    (found,) = fxhlo.check(model, (x,), backend=backend).faults
+    assert found.message.startswith(fault)
+
+
+class Average(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.ones(8, 16).bfloat16())
+
+    def forward(self, x):
+        self.mean.lerp_(x, 0.01)
+        return x.tanh()
+
+
+def test_a_dropped_update_below_one_rounding_is_listed_beside_another_fault(tmp_path):
+    x, dropping = torch.rand(8, 16).bfloat16(), DroppedUpdate("mean")
+
+    def backend(module, arrays):
+        text = serializing.text(serializing.from_portable(module)).replace("stablehlo.tanh ", "stablehlo.sine ")
+        return dropping(serializing.portable(modules.parse(text)), arrays)
+
+    assert [fault.together for fault in fxhlo.check(Average(), (x,), backend=backend).faults] == [1, 0]
+    fxhlo.export(Average(), (x,)).save(tmp_path, (x,))
+    lowered, sample = archive.read(tmp_path)
+    rows = sample_verdict.judge(Runtime(lowered, backends.find(dropping)), sample)[1]
+    assert [row.label for row in rows if not row.ok] == ["mean (state)"]
+
+
+def test_each_fault_of_several_calls_is_listed_once():
+    wrong_sine = edited("stablehlo.sine ", "stablehlo.cosine ")
+
+    def backend(module, arrays):
+        text = serializing.text(serializing.from_portable(module))
+        text = text.replace("stablehlo.tanh ", "stablehlo.logistic ") if "<9xf32>" in text else text
+        return wrong_sine(serializing.portable(modules.parse(text)), arrays)
+
+    calls = dict(dynamic_shapes=[{0: "n"}], more_inputs=[((torch.randn(9),), None)])
+    report = fxhlo.check(lambda x: (x.sin(), x.tanh()), (torch.randn(4),), backend=backend, **calls)
+    assert [fault.ops for fault in report.faults] == ["aten.sin.default", "aten.tanh.default"]
+
+
+def test_two_reasons_to_refuse_one_op_are_two_faults():
+    def backend(module, arrays):
+        text = serializing.text(serializing.from_portable(module))
+        for mark, reason in {"rhs_dilate = [2": "no dilation", "stride = [2": "no stride"}.items():
+            if mark in text:
+                raise NotImplementedError(reason)
+        return backends.run(module, arrays)
+
+    model = nn.Sequential(nn.Conv1d(2, 2, 3, dilation=2), nn.Conv1d(2, 2, 3, stride=2))
+    faults = fxhlo.check(model, (torch.randn(1, 2, 16),), backend=backend).faults
+    assert [fault.message.split()[-1] for fault in faults] == ["dilation", "stride"]
+
+
+def test_a_back_end_that_gives_only_its_first_result_is_searched():
+    wrong_sine = edited("stablehlo.sine ", "stablehlo.tanh ")
+    report = fxhlo.check(lambda x: x.sin().cos(), (torch.randn(8),), backend=lambda *call: wrong_sine(*call)[:1])
+    assert [fault.ops for fault in report.faults] == ["aten.sin.default"]
+
+
+def test_a_count_that_rounding_decides_is_no_fault():
+    assert fxhlo.check(lambda x: (x.sin() ** 2 + x.cos() ** 2).unique(), (torch.randn(8, 16),)).ok
