@@ -55,7 +55,7 @@ def holds_outputs(path: Path) -> bool:
                 names = list(file.keys())
     except (zipfile.BadZipFile, SafetensorError):
         return False
-    return all(name.partition(".")[0] == "output" and not name.endswith(".weight") for name in names)
+    return all(name.partition(".")[0] == "output" and not name.endswith((".weight", ".bias")) for name in names)
 
 
 def _head(path: Path) -> bytes:

@@ -150,6 +150,7 @@ from fxhlo_maps.hlo.symbols import (
     is_defined,
     measured_size,
     require,
+    require_at_least,
     resolved,
     size_argument,
     size_vector,

@@ -97,6 +97,12 @@ def require(condition: Condition, reason: str) -> None:
             hlo.check(lambda: evaluate(condition), reason)
 
 
+def require_at_least(size: Size, least: int, reason: str) -> None:
+    """Sympy takes a dynamic size to be positive, and would settle this comparison without a look at 0."""
+    size = sizes.plain(resolved(size))
+    require(sympy.Ge(size, least, evaluate=False) if sizes.is_symbolic(size) else size >= least, reason)
+
+
 def size_vector(shape: Sequence[Size]) -> Value:
     """The operand that gives a dynamic op its sizes."""
     shape = tuple(map(sizes.plain, shape))

@@ -160,6 +160,12 @@ def stop_recording_assignments() -> None:
             del hooks[key]
 
 
+def global_module_hooks() -> list[Callable[..., Any]]:
+    tables = vars(torch.nn.modules.module)
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return [hook for kind in kinds for hook in tables[f"_global_{kind}_hooks"].values()]
+
+
 class FastPath(Exception):
     """A transformer layer is about to call its fused kernel, or to nest its input."""
 

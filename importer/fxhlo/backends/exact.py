@@ -12,7 +12,7 @@ from fxhlo.transforms.modules import operations_in
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Value
 
-_SUMS = op_names("add subtract")
+_SUMS = op_names("add subtract reduce")
 # Once a kernel is compiled, these leave nothing between a product and its sum.
 _TRANSPARENT = editing.MOVES | op_names("negate convert real imag")
 _ALGEBRA = op_names("""add subtract multiply divide power sqrt rsqrt exponential log abs maximum minimum convert compare
@@ -37,9 +37,16 @@ def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None
 def round_products(module: Any) -> None:
     """LLVM fuses a product into the sum that follows, and so skips its rounding. No compile option stops that."""
     with editing.editing(module):
-        for operation in operations_in(module.operation, "stablehlo.multiply"):
+        for operation in filter(_is_product, operations_in(module.operation)):
             if editing.dtype_of(operation.result).is_floating_point and _reaches_sum(operation.result):
                 editing.wrap(operation, _opaque)
+
+
+def _is_product(operation: Any) -> bool:
+    """Of one term for each element, as an outer product is too."""
+    if operation.name == "stablehlo.dot_general":
+        return "contracting_dimensions" not in str(operation.attributes["dot_dimension_numbers"])
+    return operation.name == "stablehlo.multiply"
 
 
 def _reaches_sum(product: Any) -> bool:

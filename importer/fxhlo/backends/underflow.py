@@ -35,6 +35,8 @@ _EXPONENTIALS = op_names("exponential logistic")
 _FOLDS = op_names("reduce reduce_window scatter sort")
 _KEEP_SMALL = op_names("""negate abs sqrt cbrt sine tan tanh log_plus_one exponential_minus_one maximum minimum clamp
     remainder atan2 convert""")
+# XLA's partitioner makes sums over devices of these, and LLVM a minimum or a maximum of a selection.
+_FLUSHING_MOVES = op_names("gather dynamic_slice slice concatenate pad select")
 _INVERSES = op_names("divide remainder rsqrt")
 _KEEP_HUGE = MOVES | op_names("negate abs convert multiply")
 _WHOLE = op_names("floor ceil round_nearest_even round_nearest_afz sign iota dynamic_iota")
@@ -58,6 +60,8 @@ def ops_to_carry(module: Any) -> list[Any]:
         source = producer(handle)
         if source is None or source.name in MOVES:
             pending += _sources(handle)
+            if source and source.name in _FLUSHING_MOVES and analysis.least[handle] == Least.EXPONENTIAL:
+                carried.add(source)
         elif source.name in _SUMS | _PRODUCTS | _MATRIX_PRODUCTS | _EXPONENTIALS | _FOLDS | _KEEP_SMALL:
             carried.add(source)
             pending += [] if source.name in _EXPONENTIALS else _floats(source.operands)
@@ -104,7 +108,8 @@ class _Analysis:
     def _visit(self, operation: Any, result: Any) -> None:
         name, operands = operation.name, _floats(operation.operands)
         least = self._least(operation, result, operands)
-        if not self.settings.isdisjoint(operands) and all(map(self._is_fixed, operands)):
+        is_ordinary = least < Least.EXPONENTIAL or not result.type.rank
+        if is_ordinary and not self.settings.isdisjoint(operands) and all(map(self._is_fixed, operands)):
             if result.type.rank <= 1 or name.endswith("reshape"):
                 self.settings.add(result)
             if name.endswith("broadcast_in_dim") or not result.type.rank:
@@ -132,6 +137,8 @@ class _Analysis:
         if name in _WHOLE or (name == "stablehlo.convert" and (not given or operands[0].type.element_type.width == 8)):
             return Least.ZERO
         if name in _SUMS:
+            if any(map(_is_probability, operands)) and not self.settings.isdisjoint(map(_unmoved, operands)):
+                return Least.EXPONENTIAL  # the setting may be 0
             return Least.FAR if Least.FAR in given else max(given)
         if name == "stablehlo.maximum" and any(_magnitudes(each, signed=True)[0] >= _LOST for each in operands):
             return Least.FAR
@@ -235,6 +242,13 @@ def _unmoved(handle: Any) -> Any:
     while _name_of(handle).endswith(("reshape", "broadcast_in_dim", "transpose", "convert")):
         handle = producer(handle).operands[0]
     return handle
+
+
+def _is_probability(handle: Any) -> bool:
+    """An exponential, or one over a total."""
+    if _name_of(handle := _unmoved(handle)) == "stablehlo.divide":
+        handle = _unmoved(producer(handle).operands[0])
+    return _name_of(handle) in _EXPONENTIALS
 
 
 def _is_softmax_total(total: Any) -> bool:

@@ -70,6 +70,9 @@ class CompiledGraph:
         # An input that is only handed on, such as a weight saved for the backward pass, needs no copy.
         self.handed_on = {index: inputs.index(leaf) for index, leaf in enumerate(outputs) if leaf in inputs}
         examples = [node.meta.get("val") for node in inputs]
+        # What orders effects is a tensor in the graph, and None in a call.
+        effects = [node for node in module.graph.nodes if getattr(node.target, "__name__", "") == "with_effects"]
+        self.tokens = [inputs.index(node.args[0]) for node in effects if node.args[0] in inputs]
         computed = {
             index: leaf.meta.get("val")
             for index, leaf in enumerate(outputs)
@@ -101,6 +104,8 @@ class CompiledGraph:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         # Dynamo has followed the `__torch_function__` of any subclass, so the graph is one of plain tensors.
         given = [x.as_subclass(torch.Tensor) if input_rules.why_not_plain(x) else x for x in arguments]
+        for index in self.tokens:
+            given[index] = torch.empty(0)
         values = _read(self.input_symbols, given)
         program = self._program_for(given, values) if values else self.programs[0]
         if program.signature.draws:

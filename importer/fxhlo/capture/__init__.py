@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
-from fxhlo.capture.graphs import Rewriter, attribute, leaves, map_leaves, placeholders
+from fxhlo.capture.graphs import ORIGINAL_OP, Rewriter, attribute, leaves, map_leaves, placeholders
 from fxhlo.signature import Role, Structure
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
@@ -103,13 +103,13 @@ def _move_updates_last(captured: Captured, program: ExportedProgram) -> None:
     captured.graph = graph
 
 
-def _remove_tokens(graph: Graph, tokens: Sequence[Node]) -> None:
-    """`run_decompositions` threads a token through ops such as the checks of `linalg`. The graph's order is enough."""
+def _remove_tokens(graph: Graph, tokens: Sequence[Node] = ()) -> None:
+    """Functionalisation threads a token through ops such as the checks of `linalg`. The graph's order is enough."""
     for node in [node for node in graph.nodes if getattr(node.target, "__name__", "") == "with_effects"]:
         (token, op, *args), (_, *results) = node.args, node.meta["val"]
         with graph.inserting_before(node):
             call = graph.call_function(op, tuple(args), node.kwargs)
-        call.meta = {**node.meta, "val": results[0] if len(results) == 1 else results}
+        call.meta = {**node.meta, ORIGINAL_OP: op, "val": results[0] if len(results) == 1 else results}
         for item in list(node.users):
             if item.args[1] and len(results) > 1:
                 item.args = (call, item.args[1] - 1)
@@ -155,6 +155,7 @@ def from_graph(module: GraphModule, example_args: Sequence[Any]) -> Captured:
         if node.op == "call_function":
             copies[node] = rewriter.call(node.target, copied(node.args), copied(node.kwargs), node)
     rewriter.graph.output(copied(outputs))
+    _remove_tokens(rewriter.graph)
     return Captured(rewriter.graph, sources, structure, size_facts(sources))
 
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
@@ -81,6 +82,8 @@ class Walker:
             return args[0][args[1]]
         expected = graphs.result_type(node)
         is_number = not (expected is None or isinstance(expected, TensorType | list))
+        if node.target in _DIVISIONS and is_number and sizes.is_symbolic(args[1]):
+            hlo.require(sympy.Ne(args[1], 0, evaluate=False), "a Python number is divided by zero")
         # Torch gives a number's whole expression, so only a number that is read from data needs lowering.
         if is_number and (hlo.is_defined(expected) or not schemas.has_schema(node.target)):
             return expected
@@ -154,6 +157,7 @@ class Walker:
 
 
 _FAILED = object()
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 def _sizes_in(graph: Graph) -> list[Any]:

@@ -1,25 +1,46 @@
 """A module's weights, and where the model keeps those that are only read, so that each call takes them as they are."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
+from fxhlo.capture.tied_weights import extent
+from fxhlo.python_state.holders import Elements, Items
+from fxhlo.python_state.snapshot import Slot, Snapshot, is_dense
+
 
 class Entry(NamedTuple):
-    """One place in one of a module's dicts, and what it held at import."""
+    """One place in one of a model's dicts or lists, and what it held at import."""
+
+    path: str
+    table: Any
+    key: Any
+    held: Any
+
+    def now(self) -> Any:
+        try:
+            return self.table[self.key]
+        except LookupError:
+            return None
+
+
+class Table(NamedTuple):
+    """A module's dict of submodules or of parameters, and how many it had at import."""
 
     path: str
     table: dict[str, Any]
-    key: str
-    held: Any
+    length: int
 
 
 @dataclass(frozen=True)
 class Origins:
     tensors: Mapping[str, torch.Tensor]  # the user's own objects, by the name of the weight
     entries: Mapping[str, list[Entry]] = field(default_factory=dict)  # a tied weight has several
+    # What else makes the model the one that was imported: its submodules, and the parameters that it lacks.
+    frame: Sequence[Entry] = ()
+    tables: Sequence[Table] = ()
 
     def given(self, tensors: Mapping[str, torch.Tensor]) -> "Origins":
         """With these tensors, which no model holds, in place of those of the same names."""
@@ -27,6 +48,8 @@ class Origins:
             self,
             tensors={name: tensors.get(name, tensor) for name, tensor in self.tensors.items()},
             entries={name: entries for name, entries in self.entries.items() if name not in tensors},
+            frame=() if tensors else self.frame,
+            tables=() if tensors else self.tables,
         )
 
 
@@ -49,7 +72,30 @@ def find_origins(
         if name in own and (way := _way_to(model, path)) and _is_same_memory(way[-1].held, own[name]):
             entries.setdefault(name, []).extend(way)
             own[name] = way[-1].held
-    return Origins(own, entries)
+    if model is None or not names:
+        return Origins(own, entries)
+    if elsewhere := {extent(own[name]): name for name in own if name not in entries}:
+        for slot in Snapshot(model).slots.values():
+            if is_dense(slot.value) and (name := elsewhere.pop(extent(slot.value), None)):
+                entries[name], own[name] = _way_from_a_variable(slot), slot.value
+    frame, tables = [], []
+    for path, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
+        for table in (vars(module)["_modules"], vars(module)["_parameters"]):
+            tables.append(Table(path, table, len(table)))
+            held = {key: each for key, each in table.items() if not isinstance(each, torch.Tensor)}
+            frame += [Entry(f"{path}.{key}".lstrip("."), table, key, each) for key, each in held.items()]
+    return Origins(own, entries, frame, tables)
+
+
+def _way_from_a_variable(slot: Slot) -> list[Entry]:
+    """For a tensor in a list, a helper object or a closure's module. Only the last step and submodules are watched."""
+    way, link = [], slot
+    while link.parent is not None:
+        is_step = link is slot or isinstance(link.value, torch.nn.Module)
+        if is_step and isinstance(link.holder, Items | Elements):
+            way.append(Entry(link.name, link.holder.owner, link.key, link.value))
+        link = link.parent
+    return way
 
 
 def _way_to(model: Any, path: str) -> list[Entry]:

@@ -12,7 +12,7 @@ from fxhlo.capture import locations
 from fxhlo.python_state import changes
 from fxhlo.python_state.carrying import Carrier
 from fxhlo.python_state.draws import Draws
-from fxhlo.python_state.holders import Array
+from fxhlo.python_state.holders import ABSENT, Array, Elements, Holder, Items
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.python_state.unknown import noticing_dependence, require_known
 from fxhlo_maps.errors import UnsupportedError
@@ -54,10 +54,34 @@ class Calls:
         with self.carrier.lend_numbers(start):
             self.seen = before = Snapshot(self.model, arrays_from=start) if self.carrier.numbers else start
             memory = [(x, storage_identity(x)) for x in before.objects.values() if is_dense(x)]
+            containers = _containers_in([*args, *kwargs.values()])
             with noticing_dependence(), self.draws.withheld(before):
                 require_known(outputs := locations.run(call, args, kwargs))
+        _refuse_lost_changes(containers, outputs)
         for tensor in (tensor for tensor, storage in memory if storage_identity(tensor) != storage):
             name = next(name for name, slot in before.slots.items() if slot.value is tensor)
             raise UnsupportedError(f"it assigns to {name}.data, which tracing cannot follow; use {name}.copy_(...)")
         outputs, self.changes = self.carrier.write_back(changes.since(before, self.model), outputs)
         return outputs
+
+
+def _containers_in(nest: Any) -> list[Holder]:
+    """Every list and dict inside this list, tuple or dict, as it is now."""
+    found: list[Holder] = []
+    for item in nest.values() if isinstance(nest, dict) else nest:
+        if issubclass(type(item), dict | list | tuple):
+            found += [(Items if isinstance(item, dict) else Elements)(item), *_containers_in(item)]
+    return found
+
+
+def _refuse_lost_changes(arguments: list[Holder], outputs: Any) -> None:
+    """A program writes to its caller's tensors, and leaves the lists and dicts that hold them as they are."""
+    changed = [holder for holder in arguments if holder.has_changed()]
+    returned = {id(holder.owner) for holder in _containers_in([outputs])} if changed else ()
+    for holder in (holder for holder in changed if id(holder.owner) not in returned):
+        now, then = holder.read(), holder.contents
+        key = next((key for key in {**then, **now} if now.get(key, ABSENT) is not then.get(key, ABSENT)), "")
+        raise UnsupportedError(
+            f"it changes the item {key!r} of a {type(holder.owner).__name__} among its arguments, which a program "
+            f"would leave as it was. Write to the tensor in place, or return the {type(holder.owner).__name__}"
+        )

@@ -59,6 +59,8 @@ def since(before: Snapshot, model: Any) -> list[Change]:
 
 def _is_data(old: Any, new: Any) -> bool:
     """Two methods of one object, unlike two lists, are not alike just because they hold the same."""
+    if issubclass(type(new), torch.Tensor):
+        return old is new
     return not hasattr(type(new), "__self__") or old == new
 
 

@@ -10,6 +10,7 @@ import collections
 import dis
 import functools
 import inspect
+import queue
 import sys
 import threading
 import types
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fxhlo.adapters import autograd
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.python_state import holders
 from fxhlo.python_state.holders import ABSENT, Holder
@@ -26,7 +28,8 @@ from fxhlo.python_state.holders import ABSENT, Holder
 # Their own variables are no model's state.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "jax", "jaxlib", "fxhlo", "fxhlo_maps"}
 _RECORDS_OF_LIBRARIES = (
-    *(types.SimpleNamespace, argparse.Namespace, threading.local),
+    *(types.SimpleNamespace, argparse.Namespace, threading.local, queue.Queue),
+    *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
     *(collections.UserDict, collections.UserList, collections.ChainMap),
     *(torch.nn.Module, torch.distributions.Distribution, torch.distributions.Transform),
 )
@@ -83,7 +86,7 @@ class Snapshot:
         self.scopes: dict[Hashable, Holder] = {"model": holders.Fixed({"": model})}  # also classes and variables
         self.codes: dict[types.CodeType, None] = {}
         self._earlier = arrays_from.parts if arrays_from else {}
-        self._waiting = collections.deque([model])
+        self._waiting = collections.deque([model, *internals.global_module_hooks()])
         self._named = {*_CALLED_BY_OTHERS.split(), *internals.MODULE_TABLES}
         self._unnamed: dict[str, list[Any]] = collections.defaultdict(list)  # what is followed once code names it
         while self._waiting:
@@ -138,7 +141,12 @@ class Snapshot:
 
     def _parts_of(self, value: Any) -> Iterator[Holder]:
         kind: Any = type(value)  # `isinstance` could wake a lazy object
-        if issubclass(kind, torch.Tensor | types.ModuleType):
+        if issubclass(kind, torch.Tensor):
+            self._waiting.extend(autograd.gradient_hooks(value))
+            if kind is torch.Tensor or (kind is torch.nn.Parameter and vars(value)):
+                yield holders.Attributes(vars(value), kind)
+            return
+        if issubclass(kind, types.ModuleType):
             return
         if issubclass(kind, type):
             self._add_class(value)

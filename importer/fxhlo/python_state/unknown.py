@@ -1,5 +1,6 @@
 """`Unknown`: stands for a Python value that differs from call to call, to show whether the results depend on it."""
 
+import collections
 import contextlib
 import operator
 import sys
@@ -18,6 +19,7 @@ from fxhlo.capture.graphs import leaves
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_STORES = ("append", "extend", "insert", "add", "update", "clear")
 _this_thread = threading.local()
 
 
@@ -97,9 +99,11 @@ class Unknown:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if name in _STORES and self.kind_ in (list, dict, set, collections.deque):
+            return self.__setitem__  # which gives None, as a hook such as `lambda *call: log.append(call)` must
         return self.derived_()
 
-    def __setitem__(self, *ignored: Any) -> None:
+    def __setitem__(self, *ignored: Any, **keywords: Any) -> None:
         pass
 
     def __repr__(self, *format: Any) -> str:

@@ -4,6 +4,7 @@ Where the device shares a weight's memory, it sees every write, and only a move 
 copied again when its memory may have been written to.
 """
 
+import contextlib
 import operator
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from fxhlo.adapters import storage
+from fxhlo.adapters.torch_internals import one_trace_at_a_time
 from fxhlo.backends.protocol import Backend
 from fxhlo.lowering.weights import Weights
 from fxhlo.signature import Slot
@@ -27,8 +29,11 @@ class Follower:
         self._followed = [name for name in self._origins.tensors if name not in state]
         self._slots = {name: slots[name] for name in self._followed if name in slots}
         self._constants = [name for name in self._followed if name not in slots]
-        places = {entry.path: entry for entries in self._origins.entries.values() for entry in entries}.values()
+        ways = (*self._origins.entries.values(), self._origins.frame)
+        places = {(id(entry.table), entry.key): entry for way in ways for entry in way}.values()
         self._tables, self._keys = [entry.table for entry in places], [entry.key for entry in places]
+        self._sized = [each.table for each in self._origins.tables]
+        self._lengths = [each.length for each in self._origins.tables]
         # What the last call found: in those places, as the weights' objects, and as their memory.
         self._held: list[Any] | None = None
         self._tensors: dict[str, torch.Tensor] = {}
@@ -42,12 +47,14 @@ class Follower:
         return name in self._slots
 
     def current(self, name: str) -> torch.Tensor:
-        return fitted(self._slots[name], self._find(name).detach())
+        with self._without_traces():
+            return fitted(self._slots[name], self._find(name).detach())
 
     def update(self, arrays: dict[str, Any]) -> None:
         """Bring these arguments of `@main` up to date."""
         if self._has_moved():
-            self._look_again(arrays)
+            with self._without_traces():
+                self._look_again(arrays)
         else:
             for name in self._copied:
                 self._put(name, arrays, is_shared=False)
@@ -57,13 +64,26 @@ class Follower:
 
     def _has_moved(self) -> bool:
         """Every call asks, so no step of this is Python's."""
-        tensors = self._tensors.values()
-        return not (
-            self._held is not None
-            and all(map(operator.is_, map(dict.get, self._tables, self._keys), self._held))
-            and all(map(torch.Tensor.is_set_to, tensors, self._views))
-            and self._marks() == self._last_marks
-        )
+        try:
+            return not (
+                self._held is not None
+                and all(map(operator.is_, map(operator.getitem, self._tables, self._keys), self._held))
+                and [*map(len, self._sized)] == self._lengths
+                and all(map(torch.Tensor.is_set_to, self._tensors.values(), self._views))
+                and self._marks() == self._last_marks
+            )
+        except LookupError:
+            return True
+
+    def _without_traces(self) -> contextlib.AbstractContextManager[Any]:
+        """While another thread imports the model, it holds fake weights."""
+        return one_trace_at_a_time() if self._tables else contextlib.nullcontext()
+
+    def _check_frame(self) -> None:
+        changed = [entry.path for entry in self._origins.frame if entry.now() is not entry.held]
+        changed += [path or "top level" for path, table, length in self._origins.tables if len(table) != length]
+        if changed:
+            raise InputError(f"the model's {changed[0]} has been replaced or changed since the import; {_IMPORT_AGAIN}")
 
     def _marks(self) -> list[int]:
         """A write that torch counts hands a shared weight over again, which makes a GPU wait for that write."""
@@ -72,6 +92,7 @@ class Follower:
     def _look_again(self, arrays: dict[str, Any]) -> None:
         self._held = None  # until all is done, should this be interrupted
         self._tensors = {name: self._find(name) for name in self._followed}
+        self._check_frame()
         for name, tensor in self._tensors.items():
             require_values(name, tensor)
 
@@ -88,7 +109,7 @@ class Follower:
         self._views = [tensor.detach() for tensor in self._tensors.values()]
         self._counting = [tensor for tensor in self._tensors.values() if not tensor.is_inference()]
         self._last_marks = self._marks()
-        self._held = [*map(dict.get, self._tables, self._keys)]
+        self._held = [*map(operator.getitem, self._tables, self._keys)]
 
     def _put(self, name: str, arrays: dict[str, Any], is_shared: bool) -> None:
         tensor, slot = self._tensors[name], self._slots[name]
@@ -103,11 +124,11 @@ class Follower:
     def _find(self, name: str) -> torch.Tensor:
         """The tensor that the model now has for this weight."""
         found = {}
-        for path, table, key, held in self._origins.entries.get(name, ()):
-            if isinstance(held, torch.Tensor):
-                found[path] = table.get(key)
-            elif table.get(key) is not held:
-                raise InputError(f"the model's {path} has been replaced since the import; {_IMPORT_AGAIN}")
+        for entry in self._origins.entries.get(name, ()):
+            if isinstance(entry.held, torch.Tensor):
+                found[entry.path] = entry.now()
+            elif entry.now() is not entry.held:
+                raise InputError(f"the model's {entry.path} has been replaced since the import; {_IMPORT_AGAIN}")
         (first, tensor), *others = (found or {name: self._origins.tensors[name]}).items()
         for path, each in ((first, tensor), *others):
             self._check_type(name, path, each)

@@ -180,11 +180,9 @@ def constant_values(handle: Any) -> np.ndarray | None:
     """The elements of a constant, less their repetitions by broadcasting, or None for any other value."""
     while (source := producer(handle)) and source.name.endswith(("broadcast_in_dim", "reshape")):
         handle = source.operands[0]
-    if source is None or source.name != "stablehlo.constant":
+    if source is None or source.name != "stablehlo.constant" or dtype_of(handle).is_complex:  # which Python cannot read
         return None
     elements = ir.DenseElementsAttr(source.attributes["value"])
-    if dtype_of(handle).is_complex:  # which the bindings cannot read
-        return None
     if dtype_of(handle).itemsize < 4 and dtype_of(handle).is_floating_point:  # which have no buffer interface
         return np.array(elements.get_splat_value().value) if elements.is_splat else None
     return np.asarray(elements)

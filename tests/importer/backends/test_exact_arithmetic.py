@@ -18,7 +18,7 @@ from fxhlo.backends import exact, underflow
 from fxhlo.transforms import editing, modules, serializing
 from fxhlo_maps import hlo
 from property_settings import SETTINGS
-from support import assert_same
+from support import assert_matches_eager, assert_same
 
 
 def loaded(program, folder):
@@ -228,4 +228,40 @@ def test_random_chains_give_eagers_bits(steps, dtype, in_jax):
 
 def test_a_complex_constant_is_no_obstacle():
     x = torch.randn(3, dtype=torch.complex64)
-    assert_matches_eager(lambda x: (x * torch.zeros_like(x) + x / torch.full_like(x, 2j)).abs().log(), (x,))
+    assert_matches_eager(lambda x, index: x[index] / torch.full_like(x, 2j), (x, torch.tensor([2, 0, 1])))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_product_is_rounded_before_a_reduction_or_as_an_outer_product(route, tmp_path):
+    def spreads(a):
+        variance = (a[None] * a[None]).mean(0) - a[None].mean(0) * a[None].mean(0)
+        return variance, torch.outer(a, a) - a[:, None] * a, (torch.stack([a, a]) * torch.stack([a, -a])).sum(0)
+
+    a = torch.randn(64)
+    program = ROUTES[route](fxhlo.export(spreads, (a,), dynamic_shapes=[{0: "n"}]), tmp_path)
+    assert not any(result.any() for result in program(a))
+
+
+class Prior(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logits = torch.nn.Parameter(torch.tensor([0.0, -95.0]))
+        self.register_buffer("epsilon", torch.tensor(0.0))
+
+    def forward(self, a, index):
+        chances = a.softmax(-1)
+        weighted = self.logits.softmax(0) * a.abs().clamp(1, 2)
+        return weighted.log(), (chances + self.epsilon).log(), chances.gather(1, index).log(), chances.logit()
+
+
+@pytest.mark.parametrize("route", ["call", "sharded"])
+def test_subnormals_of_weights_and_across_devices(route, tmp_path):
+    args = torch.tensor([[0.0, -95.0], [1.0, -92.0]]), torch.tensor([[1], [1]])
+    assert_same(ROUTES[route](fxhlo.export(Prior(), args), tmp_path)(*args), Prior()(*args), rtol=1e-3, atol=0)
+
+
+def test_the_checker_takes_no_lost_subnormal_for_a_tie():
+    report = fxhlo.check(lambda x: x.exp().log(), (torch.tensor([-720.0, 1.0], dtype=torch.float64),))
+    assert not report.ok and "subnormal" in str(report)
+    report = fxhlo.check(lambda x: x.erfc().log(), (x := torch.tensor([9.5, 1.0]),))
+    assert report.ok == fxhlo.export(lambda x: x.erfc().log(), (x,))(x).isfinite().all()

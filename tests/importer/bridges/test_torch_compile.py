@@ -239,3 +239,10 @@ def test_the_cache_spares_a_second_compile(compiled, tmp_path, monkeypatch):
 def test_settings_that_cannot_be_honoured(settings, message):
     with pytest.raises(Exception, match=message):
         torch.compile(nn.Linear(2, 2), backend="fxhlo", **settings)(torch.ones(2))
+
+
+def test_linear_algebra_keeps_its_checks():
+    compiled, x = torch.compile(lambda x: torch.linalg.inv(x) @ x.sin(), backend="fxhlo"), torch.randn(3, 3)
+    torch.testing.assert_close(compiled(x), torch.linalg.inv(x) @ x.sin())
+    with pytest.raises(fxhlo.InputError, match="singular"):
+        compiled(torch.zeros(3, 3))

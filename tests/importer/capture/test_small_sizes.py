@@ -154,3 +154,24 @@ def test_a_program_that_was_exported_without_the_assumption():
         program = fxhlo.import_program(exported(centred))
     with pytest.raises(fxhlo.InputError, match="x_dim0 = 1"):
         program(torch.ones(1, 3))
+
+
+WITHOUT_AN_ANSWER = {
+    "last": lambda x: x[:, -1],
+    "first": lambda x: x[:, 0],
+    "amax": lambda x: x.amax(1),
+    "argmin": lambda x: x.argmin(1),
+    "masked": lambda x: x[x > 0].max(),
+    "number": lambda x: x.sum() * (1 / x.shape[1]),
+    "item": lambda x: x.sum() * (10 // x.ne(0).sum().item()),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_AN_ANSWER)
+def test_an_empty_axis_raises_where_eager_does(name):
+    function = WITHOUT_AN_ANSWER[name]
+    program = assert_matches_eager(function, (torch.rand(2, 6),), (torch.rand(2, 1),), dynamic_shapes=[{1: "n"}])
+    with pytest.raises((IndexError, RuntimeError, ZeroDivisionError)):
+        function(torch.rand(2, 0))
+    with pytest.raises(fxhlo.InputError, match="test_small_sizes.py"):
+        program(torch.rand(2, 0))

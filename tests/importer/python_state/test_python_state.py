@@ -1,6 +1,7 @@
 """What a model changes in Python is state, or does not matter, or is refused. The model is left as it was."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -8,6 +9,7 @@ import inspect
 import itertools
 import logging
 import math
+import queue
 import random
 import types
 
@@ -368,3 +370,56 @@ def test_a_model_that_changes_nothing_is_traced_once(capsys):
         nn.Sequential(Model(lambda self, x: print("traced") or self.layer(x)[0], layer=nn.GRU(3, 3))), *calls(2)
     )
     assert capsys.readouterr().out == "traced\n"
+
+
+def test_a_change_to_a_container_among_the_arguments_is_refused_unless_it_is_returned():
+    def remember(x, cache):
+        cache["total"] = cache["total"] + x
+        return cache["total"] * 2
+
+    args = torch.ones(2), {"total": torch.ones(2)}
+    with pytest.raises(fxhlo.UnsupportedError, match="item 'total' of a dict among its arguments"):
+        fxhlo.export(remember, args)
+    with pytest.raises(fxhlo.UnsupportedError, match="item 1 of a list among its arguments"):
+        fxhlo.export(lambda x, keys: keys.append(x) or x * 2, (torch.ones(2), [torch.ones(2)]))
+    assert fxhlo.export(lambda x, cache: (remember(x, cache), cache), args)(*args)[1]["total"].tolist() == [2, 2]
+
+
+def test_a_counter_in_a_gradient_hook_is_state():
+    model, seen = Model(lambda self, x: x), {"calls": 0}
+
+    def scaled(gradient):
+        seen["calls"] += 1
+        return gradient * seen["calls"]
+
+    model.bias.register_hook(scaled)
+    program = fxhlo.export_gradients(model, (x := torch.ones(1, 3),))
+    assert seen == {"calls": 0}
+    assert [program(x)[1]["bias"][0].item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_scheduler_a_queue_a_tensors_attribute_and_a_global_hook_are_left_as_they_were():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0)
+    optimizer.step()
+    schedule, waiting, note, log = (
+        torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        queue.Queue(),
+        torch.ones(1),
+        [],
+    )
+
+    def keeping(self, x):
+        waiting.put(x)
+        note.latest = x
+        return x
+
+    def decaying(x):
+        schedule.step()
+        return x * schedule.get_last_lr()[0]
+
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: log.append(output)):
+        fxhlo.export(Model(keeping), calls()[0])
+    with contextlib.suppress(fxhlo.UnsupportedError):
+        program = fxhlo.export(decaying, (torch.ones(1),))
+        assert [program(torch.ones(1)).item() for _ in range(3)] == [0.5, 0.25, 0.125]
+    assert (optimizer.param_groups[0]["lr"], waiting.empty(), vars(note), log) == (1, True, {}, [])

@@ -1,5 +1,8 @@
 """Every call sees the weights that the model has at that moment, however they lie in memory."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
+
 import jax
 import pytest
 import torch
@@ -134,3 +137,48 @@ def test_reset_goes_back_to_the_import_from_a_derived_program():
         assert derived.weights["num_batches_tracked"] == 2
         derived.reset()
         assert derived.weights["num_batches_tracked"] == 0 and (derived.weights["running_mean"] == mean).all()
+
+
+def test_weights_in_a_closure_and_in_a_list_are_followed():
+    layer, tables = nn.Linear(8, 100), [torch.randn(3, 100)]
+
+    def model(x):
+        return layer(x) + tables[0].sum(0)
+
+    program = fxhlo.export(model, (X,))
+    program(X)
+    layer.weight, tables[0] = nn.Parameter(torch.randn(100, 8)), torch.randn(3, 100)
+    assert_same(program(X), model(X))
+
+
+CHANGES = {
+    "replaced": lambda model: model.__setitem__(1, nn.Tanh()),
+    "appended": lambda model: model.append(nn.Tanh()),
+    "deleted": lambda model: model.__delitem__(1),
+    "given a bias": lambda model: setattr(model[0], "bias", nn.Parameter(torch.ones(8))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_of_another_build_is_refused(change):
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.ReLU())
+    program = fxhlo.export(model, (X,))
+    snapshot, expected = program.with_weights({"0.weight": model[0].weight.detach().clone()}), program(X)
+    CHANGES[change](model)
+    with pytest.raises(fxhlo.InputError, match="import the model again"):
+        program(X)
+    assert_same(snapshot(X), expected)
+
+
+def test_a_call_waits_while_another_thread_imports_the_model():
+    model, calls = nn.Linear(8, 8), []
+    program, expected = fxhlo.export(model, (X,)), model(X)
+    with ThreadPoolExecutor(1) as pool:
+
+        def call_meanwhile(*_):
+            calls.append(pool.submit(program, X))
+            wait(calls, timeout=0.2)
+
+        with mock.patch.object(torch.nn.functional, "linear", side_effect=lambda x, *_: call_meanwhile() or x):
+            fxhlo.export(model, (X,))
+        assert_same(calls[0].result(), expected)

@@ -47,13 +47,20 @@ def mean(x: Value, axes: ReducedAxes, keepdim: bool = False, *, out: TensorType)
     return hlo.reduce_sum(x.to(hlo.widened(out.dtype)), axes, keepdim) / sizes.product(x.shape[axis] for axis in axes)
 
 
+def _require_elements(x: Value, axes: Sequence[int]) -> None:
+    for size in (x.shape[axis] for axis in axes if sizes.is_symbolic(x.shape[axis])):
+        hlo.require_at_least(size, 1, "an empty axis has no greatest or least element")
+
+
 @rule(aten.amax, aten.max.default)
 def largest(x: Value, axes: ReducedAxes, keepdim: bool = False) -> Value:
+    _require_elements(x, axes)
     return hlo.reduce_max(x, axes, keepdim)
 
 
 @rule(aten.amin, aten.min.default)
 def smallest(x: Value, axes: ReducedAxes, keepdim: bool = False) -> Value:
+    _require_elements(x, axes)
     return hlo.reduce_min(x, axes, keepdim)
 
 
@@ -73,6 +80,7 @@ def _extreme(x: Value, axis: int, keepdim: bool, direction: str) -> list[Value]:
         wins |= ties & (a[1] < b[1])
         return [hlo.select(wins, first, second) for first, second in zip(a, b)]
 
+    _require_elements(x, [axis])
     worst = hlo.lowest(x.dtype) if direction == "GT" else hlo.highest(x.dtype)
     return hlo.reduce([x, hlo.iota(x.shape, axis)], [worst, hlo.highest(torch.int64)], [axis], better, keepdim)
 

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+import sympy
 import torch
 
 from fxhlo_maps import hlo
@@ -33,7 +34,9 @@ def agreed(length: Size, traced: Size) -> Size:
     """Torch's simpler expression for a slice's length. It takes sizes to be at least 2, so each call checks it."""
     if not hlo.is_defined(traced):
         return length
-    hlo.require(sizes.equal(length, traced), f"a slice was traced with the length {traced}")
+    hlo.require(sizes.equal(length, traced), reason := f"a slice was traced with the length {traced}")
+    if isinstance(traced, sympy.Add):
+        hlo.require_at_least(traced, 0, reason)
     return traced
 
 
@@ -55,8 +58,8 @@ def slice_scatter(x: Value, new: Value, axis: Axis, start: Size | None, end: Siz
 
 def _position(index: Size, size: Size, count: Size = 1) -> Size:
     position = sizes.from_end(index, size)
-    for inside in (position >= 0, position + count <= size):
-        hlo.require(inside, f"the index {index} must lie inside an axis of size {size}")
+    for room in (position, size - position - count):
+        hlo.require_at_least(room, 0, f"the index {index} must lie inside an axis of size {size}")
     return position
 
 
