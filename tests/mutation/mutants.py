@@ -177,8 +177,11 @@ def mutants(module, state, seed):
     """One of each kind that the module has room for, without end."""
     chance = random.Random(seed)
 
+    # A wrong comparison can give a loop a bound that it never reaches, and these back ends run in our own process.
+    left_out = {"comparison"} if "stablehlo.while" in modules.op_counts(module) else set()
+
     def site(table):
-        edit = chance.choice([edit for edit in table if candidates(module, edit)])
+        edit = chance.choice([edit for edit in table if edit not in left_out and candidates(module, edit)])
         return edit, chance.choice(candidates(module, edit))
 
     while True:
