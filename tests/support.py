@@ -53,3 +53,19 @@ def assert_matches_eager(model, *calls, dynamic_shapes=None, options=None, **tol
         assert_same(program(*ours), expected, **tolerances)
         assert_same(ours, theirs, **tolerances)
     return program
+
+
+def assert_one_module_serves(model, calls, folder, **options):
+    """As `assert_matches_eager`, for the saved program, which cannot trace again. Returns the one that was imported."""
+    program, reference = fxhlo.export(model, cloned(calls[0]), **options), copy.deepcopy(model)
+    program.save(folder)
+    loaded = fxhlo.load(folder)
+    for args in calls:
+        ours, theirs = cloned(args), cloned(args)
+        assert_same((loaded(*ours), ours), (reference(*theirs), theirs))
+    return program
+
+
+def first_trace(program):
+    """The same module in a program that refuses the calls for which this one would trace its model again."""
+    return program.with_weights({})

@@ -195,5 +195,7 @@ def _conform_number(result: Any, expected: Any) -> Any:
         result = hlo.reshape(result, []).to(torch.int64 if symbol.is_integer else torch.float64)
     elif number_type(result) is bool:
         result = hlo.as_value(result, torch.int64)
+    elif type(result) is float:
+        result = hlo.as_value(result, torch.float64)
     hlo.define(symbol, result)
     return expected

@@ -15,5 +15,12 @@ class InputError(Error):
     """The arguments of a call are not ones that the program was imported for."""
 
 
+class UntracedError(InputError):
+    """Eager may well take the call, but the module holds only for other sizes or for another path."""
+
+
+UNTRACED = "the program was not traced for this data"  # how the message of a check for that begins
+
+
 class ArchiveError(Error):
     """A saved program cannot be read or written."""

@@ -15,9 +15,10 @@ from fxhlo.checking.report import Report
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
 from fxhlo.program import Program, TrainingStep
-from fxhlo.python_state.models import capture_graph, capture_model
+from fxhlo.retracing import Traces
 from fxhlo.runtime import Runtime
 from fxhlo.signature.structure import as_call
+from fxhlo.strategies import capture_graph, capture_model
 from fxhlo.training.algorithms import algorithm_for
 from fxhlo.training.joint import capture_training
 from fxhlo.training.optimizers import TracedOptimizer
@@ -31,12 +32,13 @@ def export(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> Program:
-    """Capture a module or a function with `torch.export`, then import it.
+    """Capture a module or a function, then import it.
 
     `dynamic_shapes` is torch's, and also takes a plain name for an axis, as in `{0: "batch"}`.
     """
     settings = Options(**options)
-    return Program(import_captured(capture_model(model, args, kwargs, dynamic_shapes)[0], settings))
+    runtime = import_captured(capture_model(model, args, kwargs, dynamic_shapes, settings), settings)
+    return Program(runtime, Traces(runtime, model, (args, kwargs), dynamic_shapes, settings))
 
 
 def import_program(exported_program: ExportedProgram, **options: Any) -> Program:
@@ -51,7 +53,7 @@ def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **optio
     if not isinstance(graph_module, GraphModule):
         raise TypeError(f"expected a GraphModule, not a {type(graph_module).__name__}; see fxhlo.export")
     settings = Options(**options)
-    return Program(import_captured(capture_graph(graph_module, example_args), settings))
+    return Program(import_captured(capture_graph(graph_module, example_args, settings), settings))
 
 
 def export_gradients(

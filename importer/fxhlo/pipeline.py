@@ -22,5 +22,5 @@ def import_captured(captured: Captured, options: Options) -> Runtime:
     lowered = lower(captured, prepared, lowerings)
     if options.bundle.narrow:
         lowered = narrowed(lowered, is_checked=options.checks is not False)
-    lowered = with_checks(lowered, in_signature=bool(options.checks))
+    lowered = with_checks(lowered, in_signature=bool(options.checks) or captured.is_partial)
     return Runtime(replace(lowered, traced=(captured, options)), backend)

@@ -15,6 +15,7 @@ from fxhlo.adapters import autograd
 from fxhlo.bridges.jax_function import to_jax
 from fxhlo.bridges.sharding import Mesh
 from fxhlo.checking import sample_verdict
+from fxhlo.retracing import Traces
 from fxhlo.runtime import Runtime
 from fxhlo.runtime.store import StateDict
 from fxhlo.signature import Signature, guards
@@ -28,12 +29,13 @@ from fxhlo_maps.hlo import TensorType
 class Program:
     """A StableHLO module with its weights. Made by `export`, `import_program`, `import_graph` and `load`."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, traces: Traces | None = None) -> None:
         self._runtime = runtime
+        self._call = (traces or runtime).call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on the back end. Takes and returns torch tensors, in the model's own structure."""
-        return self._runtime.call(args, kwargs)
+        return self._call(args, kwargs)
 
     def __repr__(self) -> str:
         signature = self.signature
@@ -149,7 +151,7 @@ class Program:
     def _over(self, runtime: Runtime) -> Self:
         """A program of the same kind. A training step stays tied to its optimiser."""
         program = copy.copy(self)
-        program._runtime = runtime
+        program._runtime, program._call = runtime, runtime.call
         return program
 
 

@@ -10,6 +10,7 @@ from torch.export import Dim
 
 import fxhlo
 from shrunk_models import ARCHITECTURES, DECODER, ids, ids_in_and_out, shrunk
+from support import first_trace
 
 transformers = pytest.importorskip("transformers")
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
@@ -42,13 +43,14 @@ def test_transformers(name):
     assert_matches_at_every_size(model, make_inputs)
 
 
-def test_a_size_that_export_pins_is_refused():
+def test_a_size_that_export_pins_needs_another_trace():
     config = transformers.MambaConfig(hidden_size=8, state_size=2, num_hidden_layers=1, vocab_size=50, use_cache=False)
     model = transformers.MambaModel(config).eval()
     program = fxhlo.export(model, (), ids(2, 4), dynamic_shapes={"input_ids": [Dim.AUTO] * 2})
     assert_model_matches(program, model, ids(3, 4))
     with pytest.raises(fxhlo.InputError, match="axis 1 must be 4"):
-        program(**ids(3, 5))
+        first_trace(program)(**ids(3, 5))
+    assert_model_matches(program, model, ids(3, 5))
 
 
 @pytest.mark.slow

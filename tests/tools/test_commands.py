@@ -38,7 +38,7 @@ def test_an_unsupported_op_fails_with_its_line(fxhlo_command, source, command):
     model = source(f"""
         @torch.library.custom_op("command_test::opaque_{command}", mutates_args=())
         def opaque(x: torch.Tensor) -> torch.Tensor:
-            return x.clone()
+            return torch.from_numpy(x.numpy().copy())
 
         opaque.register_fake(lambda x: torch.empty_like(x))
 

@@ -5,7 +5,7 @@ import re
 CUSTOM = """
 @torch.library.custom_op("ops_test::mystery", mutates_args=())
 def mystery(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
+    return torch.from_numpy(x.numpy() + 1)
 
 mystery.register_fake(torch.empty_like)
 

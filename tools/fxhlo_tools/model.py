@@ -11,8 +11,10 @@ from torch.export import ExportedProgram
 
 import fxhlo
 from fxhlo.adapters.torch_internals import pytree
-from fxhlo.python_state.models import capture_model
+from fxhlo.capture import Captured, from_exported
+from fxhlo.options import Options
 from fxhlo.signature.structure import leaf_names
+from fxhlo.strategies import capture_model, exported_program
 from fxhlo_tools.errors import UsageError
 from fxhlo_tools.flags import Place, Sizes
 
@@ -49,11 +51,16 @@ class Model:
             return fxhlo.import_program(self.module, **options)
         return fxhlo.export(self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes, **options)
 
+    def captured(self, options: Options) -> Captured:
+        if isinstance(self.module, ExportedProgram):
+            return from_exported(self.module)
+        return capture_model(self.module, self.args, self.kwargs, self.dynamic_shapes, options)
+
     def exported(self) -> ExportedProgram:
         """The program as torch.export captures it, for tools other than ours."""
         if isinstance(self.module, ExportedProgram):
             return self.module
-        return capture_model(self.module, self.args, self.kwargs, self.dynamic_shapes)[1]
+        return exported_program(self.module, self.args, self.kwargs, self.dynamic_shapes)
 
     def leaves(self) -> dict[str, Any]:
         """Every input, flattened, by its name in the signature: `x`, `states.0`, `batch.ids`."""

@@ -8,7 +8,7 @@ Axes given to these functions are not negative, unless a function says so.
 from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import stored
 from fxhlo_maps.hlo.calls import composite, custom_call
-from fxhlo_maps.hlo.checks import check
+from fxhlo_maps.hlo.checks import check, makes_checks, mark_check
 from fxhlo_maps.hlo.constants import arange, as_value, constant, full, full_like, iota
 from fxhlo_maps.hlo.control import barrier, cond, counted_loop, for_loop, while_loop
 from fxhlo_maps.hlo.dtypes import (

@@ -18,15 +18,21 @@ def check(holds: Callable[[], Value], problem: str) -> None:
 
     A module built without run-time checks assumes it, and never calls `holds`.
     """
-    builder = current()
-    if not builder.scope.is_checked:
-        builder.skipped_checks += 1
+    if not makes_checks():
         return
+    builder = current()
     site = builder.site
     place = f"in {site.module or 'the top-level module'}, " + (
         f"at {site.brief_source}" if site.file else f"node {site.node}"
     )
     mark_check(holds, f"{site.op}: {builder.worded(problem)}\n  {place}" + (f"\n    {site.code}" if site.code else ""))
+
+
+def makes_checks() -> bool:
+    """Ask once for each check, since those that are skipped are counted."""
+    builder = current()
+    builder.skipped_checks += not builder.scope.is_checked
+    return builder.scope.is_checked
 
 
 def mark_check(holds: Callable[[], Value], message: str) -> None:

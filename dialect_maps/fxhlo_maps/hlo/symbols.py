@@ -19,6 +19,7 @@ import sympy
 import torch
 
 from fxhlo_maps import hlo
+from fxhlo_maps.adapters import is_unbacked
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import Guard, current, emit
@@ -89,11 +90,13 @@ def require(condition: Condition, reason: str) -> None:
     if condition is False:
         raise UnsupportedError(reason)
     if condition is not True:
-        builder = current()
-        if condition not in builder.guards:
+        builder, is_data = current(), depends_on_data(condition)
+        # A guard holds for a whole call, and a branch on a size that comes from data is there to avoid some sizes.
+        is_avoidable = builder.scope is not builder.top and (is_data or any(map(is_unbacked, condition.free_symbols)))
+        if condition not in builder.guards and not is_avoidable:
             placed = " at ".join(filter(None, (builder.worded(reason), builder.site.brief_source)))
             builder.guards[condition] = Guard(condition, placed)
-        if depends_on_data(condition):
+        if is_avoidable or is_data:
             hlo.check(lambda: evaluate(condition), reason)
 
 

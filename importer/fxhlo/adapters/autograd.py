@@ -6,7 +6,6 @@ The heavy modules are imported where they are used, so that `import fxhlo` does 
 import contextlib
 import operator
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-from fxhlo.adapters.torch_internals import ShapeSandbox
+from fxhlo.adapters.torch_internals import ShapeSandbox, pytree
 from fxhlo_maps.schemas import Op
 
 __all__ = ["unset_fake_temporarily"]
@@ -24,8 +23,8 @@ _AUTOGRAD_KEYS = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.Autogra
 
 
 @contextlib.contextmanager
-def tracing(sandbox: ShapeSandbox) -> Iterator[None]:
-    """Run a model on fake tensors with autograd on. It takes the branches that it takes under `torch.export`."""
+def tracing(sandbox: ShapeSandbox, has_autograd: bool, has_gradients: bool) -> Iterator[None]:
+    """Run a model on fake tensors. It takes the branches that it takes under `torch.export`."""
     from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
     from torch._export.utils import _compiling_state_context
     from torch.export._trace import _ignore_backend_decomps
@@ -34,28 +33,16 @@ def tracing(sandbox: ShapeSandbox) -> Iterator[None]:
     sandbox.env.unbacked_symint_counter = sandbox.env.unbacked_symfloat_counter = 0
     with (
         torch.inference_mode(False),
-        sandbox.active(whole_composites=False),
-        torch.enable_grad(),
+        sandbox.active(whole_composites=not has_autograd),
+        torch.set_grad_enabled(has_gradients),
+        torch.jit.optimized_execution(False),
         torch.autograd.set_multithreading_enabled(False),
         torch.autograd._force_original_view_tracking(True),  # or a write to a view is differentiated by `as_strided`
         _compiling_state_context(),
         _ignore_backend_decomps(),
         _NonStrictTorchFunctionHandler(),
     ):
-        try:
-            yield
-        except Exception as error:
-            _unskip_control_flow(error)
-            raise
-
-
-def _unskip_control_flow(error: Exception) -> None:
-    """Dynamo skips for good the code that it meets under our dispatch mode. No later `cond` could be exported."""
-    from torch._dynamo.eval_frame import reset_code
-
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").startswith("torch._higher_order_ops."):
-            reset_code(frame.f_code)
+        yield
 
 
 @contextlib.contextmanager
@@ -116,9 +103,19 @@ def has_accumulation_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
-def assumptions_on_data(sandbox: ShapeSandbox) -> list[Any]:
-    """What `torch._check` and its kin have said about sizes that come from data."""
-    return [each.expr for group in sandbox.env.deferred_runtime_asserts.values() for each in group]
+def steps_behind(outputs: Any) -> dict[Any, int]:
+    """Each step that a backward pass from these tensors can take, with its number."""
+    waiting, found = [getattr(x, "grad_fn", None) for x in pytree.tree_leaves(outputs)], {}
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in found and not hasattr(step, "variable"):
+            found[step] = step._sequence_nr()
+            waiting += [following for following, _ in step.next_functions]
+    return found
+
+
+def leaves_after(step: Any) -> list[torch.Tensor]:
+    """The tensors without a history that a step hands gradients to."""
+    return [following.variable for following, _ in step.next_functions if hasattr(following, "variable")]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

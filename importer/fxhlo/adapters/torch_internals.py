@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import threading
 import types
@@ -53,6 +54,16 @@ def expression(number: Any) -> Any:
 def example_value(number: Any) -> Any:
     """What a number was in the example call, or None if it came from data. Adds no guard."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def is_same_size(a: Any, b: Any) -> bool:
+    """As expressions, which adds no guard."""
+    return expression(a) == expression(b)
+
+
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    layouts = ([x.storage_offset(), *x.shape, *x.stride()] for x in (a, b))
+    return a.untyped_storage() is b.untyped_storage() and all(map(is_same_size, *layouts))
 
 
 def shape_env_of(number: torch.SymInt) -> ShapeEnv:
@@ -283,3 +294,23 @@ class ShapeSandbox:
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def exporting_quietly() -> Iterator[None]:
+    """A failed export logs tracebacks and prints its graph, and another strategy may yet succeed."""
+    from torch.export import _trace
+
+    thread = threading.get_ident()
+    loggers = [each for name, each in logging.root.manager.loggerDict.items() if name.partition(".")[0] == "torch"]
+    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno < logging.WARNING  # less than that was asked for
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(assigned(_trace, "print", lambda *args, **kwargs: None))
+        for handler in handlers:
+            handler.addFilter(is_shown)
+            undo.callback(handler.removeFilter, is_shown)
+        yield

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxhlo.adapters.torch_internals import pytree
 from fxhlo.archive.evidence import Evidence
 from fxhlo.runtime import Runtime
 from fxhlo.signature import InputRules, Signature, Slot
-from fxhlo.signature.structure import as_call
+from fxhlo.signature.structure import as_call, output_leaves
 from fxhlo_maps.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
@@ -27,7 +26,7 @@ def named_inputs(runtime: Runtime, args: Sequence[Any] | None, kwargs: Mapping[s
 
 
 def named_outputs(signature: Signature, outputs: Any) -> Tensors:
-    names, values = signature.structure.output_names(), pytree.tree_leaves(outputs)
+    names, values = signature.structure.output_names(), output_leaves(outputs)
     if len(names) != len(values):
         raise InputError(f"the program gives {len(names)} outputs, but {len(values)} are expected")
     given = dict(zip(names, values))

@@ -46,6 +46,8 @@ class SizeFacts:
     declared: set[sympy.Symbol] = field(default_factory=set)  # those whose range the user gave, in a `Dim`
     guards: list[Any] = field(default_factory=list)
     decisions: list[Guard] = field(default_factory=list)  # see decisions.py; each reason is a source line
+    may_be_fixed: bool = False  # whether the user has let the trace decide if some axes are dynamic
+    fixed: dict[str, tuple[int, str]] = field(default_factory=dict)  # declared sizes that it has fixed, with the lines
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Captured:
     # Whether the graph has a node for a `contiguous()` that had nothing to do. Torch's own tracers leave none.
     shows_contiguous: bool = False
     holders: dict[str, str] = field(default_factory=dict)  # see `merge_tied_weights`
+    is_partial: bool = False  # whether the model has paths that the graph lacks
 
 
 def from_exported(program: ExportedProgram) -> Captured:

@@ -16,7 +16,7 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import fidelity, graphs, locations
 from fxhlo.capture.decisions import Decisions
-from fxhlo.capture.shape_specs import ShapeSpecs, naming_keywords
+from fxhlo.capture.shape_specs import ShapeSpecs, idle_module, naming_keywords
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
 
@@ -29,9 +29,11 @@ def capture_call(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> capture.Captured:
     """The inputs of a call, with the names and symbols that an export would give them. Nothing is called."""
-    idle = as_module(functools.wraps(function)(lambda *args, **kwargs: None), None)
+    idle = idle_module(function)
     args, kwargs = distinct((tuple(args), dict(kwargs)))
-    return export(idle, args, kwargs, dynamic_shapes, locations.run)[0]
+    captured = export(idle, args, kwargs, dynamic_shapes, locations.run)[0]
+    captured.facts.may_be_fixed = any(dim is torch.export.Dim.AUTO for dim in graphs.leaves(dynamic_shapes))
+    return captured
 
 
 def export(
@@ -41,12 +43,13 @@ def export(
         # The tracer and its fake mode exist only once the export has begun.
         locations.record_lines()
         internals.stop_recording_assignments()
-        with internals.sparing_real_tensors(), fidelity.as_in_eager(), decisions.watching():
+        with internals.sparing_real_tensors(), fidelity.as_in_eager(), fidelity.stopping_export(), decisions.watching():
             return around(call, args, kwargs)
 
     specs, decisions = None, Decisions()
     try:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(internals.exporting_quietly())
             stack.enter_context(internals.around_call(module, traced_call))
             stack.enter_context(preserve_node_meta())  # which carries the lines of a body over from Dynamo
             if shapes:

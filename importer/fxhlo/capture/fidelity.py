@@ -1,16 +1,22 @@
 """Where a trace would part from eager without a word, has it follow eager, or refuses."""
 
 import contextlib
+import functools
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import flex_attention
 
 from fxhlo.adapters import torch_internals as internals
-from fxhlo.adapters.patching import intercepted
+from fxhlo.adapters.patching import intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import locations, transformer_layers
+from fxhlo.capture.graphs import leaves
 from fxhlo.signature.input_rules import why_not_plain
 from fxhlo_maps.errors import UnsupportedError
 
@@ -19,8 +25,28 @@ aten = torch.ops.aten
 
 @contextlib.contextmanager
 def as_in_eager() -> Iterator[None]:
-    with transformer_layers.as_in_eager(), intercepted(internals.FakeTensor, "contiguous", _contiguous):
+    with (
+        transformer_layers.as_in_eager(),
+        intercepted(internals.FakeTensor, "contiguous", _contiguous),
+        intercepted(torch, "einsum", _einsum),
+        intercepted(torch.SymFloat, "__ne__", functools.partial(_with_itself, operator.ne)),
+        intercepted(torch.SymFloat, "__eq__", functools.partial(_with_itself, operator.eq)),
+    ):
         yield
+
+
+def _with_itself(compare: Callable[..., Any], original: Callable[..., Any], a: Any, b: Any) -> Any:
+    """`value != value` is a test for NaN, which sympy would answer by itself."""
+    if a is not b or not locations.is_users_file(sys._getframe(2).f_code.co_filename):
+        return original(a, b)
+    return compare(*[torch.scalar_tensor(a, dtype=torch.float64)] * 2).item()
+
+
+def _einsum(original: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+    """To choose an order for three operands, torch would fix every size. Our rule chooses one itself."""
+    is_dynamic = any(isinstance(size, torch.SymInt) for x in leaves(args) for size in getattr(x, "shape", ()))
+    with torch.backends.opt_einsum.flags(enabled=False) if is_dynamic else contextlib.nullcontext():
+        return original(*args)
 
 
 def _contiguous(original: Callable[..., torch.Tensor], x: torch.Tensor, **memory_format: Any) -> torch.Tensor:
@@ -37,3 +63,49 @@ def refuse_subclasses(owner: torch.nn.Module | None, inputs: Any) -> None:
     for name, tensor in [*weights, *(("an example input", leaf) for leaf in pytree.tree_leaves(inputs))]:
         if (problem := why_not_plain(tensor)) and not internals.is_traced_as_itself(tensor):
             raise UnsupportedError(f"{name}: {problem}")
+
+
+@contextlib.contextmanager
+def stopping_export() -> Iterator[None]:
+    """At what `torch.export` gets wrong or cannot recover from, so that our own tracer takes the model."""
+
+    def refuse(original: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(f"it calls {original.__name__}")
+
+    def unless_users(original: Any, x: Any, *args: Any) -> Any:
+        """It would take the symbol itself for the value, in an `is True` or in a string."""
+        is_from_data = x.dtype == torch.bool if isinstance(x, torch.Tensor) else internals.example_value(x) is None
+        is_users = is_from_data and locations.is_users_file(sys._getframe(2).f_code.co_filename)
+        return refuse(original) if is_users else original(x, *args)
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(intercepted(internals.FakeTensor, "item", unless_users))
+        for kind, name in itertools.product(internals.SYMBOLIC, ("__repr__", "__format__")):
+            undo.enter_context(intercepted(kind, name, unless_users))
+        for function in (torch.autograd.grad, torch.autograd.backward, forward_ad.enter_dual_level, flex_attention):
+            undo.enter_context(redirected(function, refuse))
+        undo.enter_context(intercepted(torch.nested, "nested_tensor_from_jagged", refuse))
+        yield
+
+
+def refuse_what_export_loses(owner: torch.nn.Module | None) -> None:
+    """It keeps a weight that wraps other tensors as if it were a plain one."""
+    for module in owner.modules() if owner is not None else ():
+        held = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
+        if isinstance(module, torch.jit.ScriptModule) or any(map(is_composite, held)):
+            raise UnsupportedError(f"torch.export cannot capture the weights of a {type(module).__name__}")
+
+
+def is_composite(weight: Any) -> bool:
+    """Whether this is a weight that is made of several tensors."""
+    if not issubclass(type(weight), torch.Tensor):
+        return type(weight) is torch.ScriptObject
+    return weight.layout != torch.strided or hasattr(weight, "__tensor_flatten__")
+
+
+def refuse_scripted_state(owner: torch.nn.Module | None) -> None:
+    for path, module in owner.named_modules() if owner is not None else ():
+        if isinstance(module, torch.jit.ScriptModule) and "prim::SetAttr" in str(getattr(module, "inlined_graph", "")):
+            raise UnsupportedError(
+                f"the scripted module {path or 'itself'} assigns to its attributes; import it unscripted"
+            )

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxhlo.adapters.torch_internals import expression
-from fxhlo_maps.hlo import TensorType
+from fxhlo_maps.hlo import TensorType, sizes
 from fxhlo_maps.hlo.builder import Site
 from fxhlo_maps.schemas import Op, op_name
 
@@ -56,6 +56,12 @@ def type_of(example: Any) -> Any:
 
 def result_type(node: Node) -> Any:
     return type_of(node.meta.get("val"))
+
+
+def symbols_of(nodes: Iterable[Node]) -> set[Any]:
+    """Those in the types of their results."""
+    kinds = leaves([result_type(node) for node in nodes])
+    return sizes.symbols_in(*(size for kind in kinds for size in getattr(kind, "shape", [kind])))
 
 
 def placeholders(graph: Graph) -> list[Node]:

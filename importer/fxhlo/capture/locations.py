@@ -12,6 +12,7 @@ from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
 from types import FrameType
 from typing import Any
 
+import numpy
 import opt_einsum
 import torch
 from torch.fx import GraphModule
@@ -49,7 +50,13 @@ def users_line(frame: FrameType | None = None) -> str:
 
 
 def last_users_frame(error: BaseException) -> FrameSummary | None:
-    return next((frame for frame in reversed(extract_tb(error.__traceback__)) if is_users_file(frame.filename)), None)
+    frames = (frame for frame in reversed(extract_tb(error.__traceback__)) if is_users_file(frame.filename))
+    return next((frame for frame in frames if not _is_numpys_or_pythons(frame.filename)), None)
+
+
+def _is_numpys_or_pythons(path: str) -> bool:
+    is_pythons = path.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in path
+    return is_pythons or path.startswith(os.path.dirname(numpy.__file__) + os.sep)
 
 
 def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

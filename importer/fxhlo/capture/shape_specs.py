@@ -1,9 +1,10 @@
 """Reads `dynamic_shapes`, which may name sizes by strings, and puts it in the form that `torch.export` takes."""
 
+import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -12,10 +13,13 @@ from torch.export import Dim
 
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import graphs
+from fxhlo.signature.objects import Box
 from fxhlo.signature.structure import leaf_names
 
 # For each flat input and axis, the name that `dynamic_shapes` gives it. An int input has the axis None.
 AxisNames = dict[tuple[int, int | None], str]
+
+_LEAF = pytree.tree_structure(0)
 
 
 class ShapeSpecs:
@@ -30,6 +34,8 @@ class ShapeSpecs:
         starred = next((name for name in bound if signature.parameters[name].kind is Parameter.VAR_KEYWORD), "")
         self._positions = {name: nest for name, nest in bound.items() if name != starred} | bound.get(starred, {})
         self._specs = _by_parameter(bound, starred, specs)
+        if isinstance(self._specs, dict):
+            self._specs = {name: _for_boxes(self._positions.get(name), spec) for name, spec in self._specs.items()}
 
     def for_torch(self) -> Any:
         return graphs.map_leaves(lambda dim: Dim.DYNAMIC if isinstance(dim, str) else dim, self._specs)
@@ -51,11 +57,96 @@ class ShapeSpecs:
                 names[index, axis] = name
         return names
 
+    def small_axes(self) -> Iterator[tuple[int, int, int]]:
+        """Where a dynamic size is 0 or 1 in the example: the flat input, its axis, and what that is for a size of 2."""
+        for index, path, spec in self._inputs() if isinstance(self._specs, dict) else ():
+            for axis, size, dim in _axes(path, self._examples[index], spec):
+                of_root, root = getattr(dim, "fn", lambda n: n), getattr(dim, "root", dim)
+                is_dynamic = isinstance(dim, str) or dim is Dim.DYNAMIC or (isinstance(dim, Dim) and root.max >= 2)
+                if axis is not None and is_dynamic and size in (of_root(0), of_root(1)):
+                    yield index, axis, of_root(2)
+
+    def without(self, axes: Collection[tuple[int, int]]) -> dict[str, Any]:
+        """The specs by parameter, with these axes of flat inputs static."""
+        specs = {
+            index: {axis: dim for axis, _, dim in _axes(path, self._examples[index], spec) if (index, axis) not in axes}
+            if isinstance(self._examples[index], torch.Tensor)
+            else spec
+            for index, path, spec in self._inputs()
+        }
+        return {
+            name: _nested(pytree.tree_structure(nest), map(specs.get, pytree.tree_leaves(nest)))
+            for name, nest in self._positions.items()
+        }
+
     def _inputs(self) -> Iterator[tuple[int, str, Any]]:
         """The position, the path and the spec of each flat input."""
         for parameter, nest in self._positions.items():
             indices, tree = pytree.tree_flatten(nest)
             yield from zip(indices, leaf_names(parameter, tree), _leaf_specs(tree, self._specs.get(parameter)))
+
+
+def idle_module(function: Any) -> torch.nn.Module:
+    """One that takes what a function takes, and does nothing."""
+
+    def forward(*args: Any, **kwargs: Any) -> None:
+        pass
+
+    module = torch.nn.Module()
+    module.forward = forward
+    with contextlib.suppress(ValueError, TypeError):  # a built-in or scripted function has no signature
+        forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return module
+
+
+def _small_axes(model: Any, example: Any, shapes: Any) -> tuple[ShapeSpecs | None, list[tuple[int, int, int]]]:
+    if not (shapes and isinstance(shapes, dict | list | tuple)):
+        return None, []
+    try:
+        specs = ShapeSpecs(idle_module(getattr(model, "forward", model)), example[0], example[1], shapes)
+        return specs, [*specs.small_axes()]
+    except (TypeError, ValueError, LookupError):  # the export says what is wrong
+        return None, []
+
+
+def with_general_sizes(model: Any, example: Any, shapes: Any) -> Any:
+    """A trace fixes a size that is 0 or 1 in its example. So there the example's rows are repeated."""
+    if not (axes := _small_axes(model, example, shapes)[1]):
+        return example
+    flat, tree = pytree.tree_flatten(example)
+    for index, axis, size in axes:
+        x = flat[index].detach()
+        x = x if x.shape[axis] else x.new_zeros(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        rows = torch.arange(size, device=x.device) % x.shape[axis]
+        flat[index] = x.index_select(axis, rows).requires_grad_(flat[index].requires_grad)
+    return tree.unflatten(flat)
+
+
+def with_small_sizes_fixed(model: Any, example: Any, shapes: Any) -> Any:
+    specs, axes = _small_axes(model, example, shapes)
+    return specs.without({each[:2] for each in axes}) if specs and axes else shapes
+
+
+def _nested(tree: Any, specs: Iterator[Any]) -> Any:
+    """Torch takes a list for any container but a dict or a tuple."""
+    if tree.is_leaf():
+        return next(specs)
+    children = [_nested(child, specs) for child in tree.children()]
+    is_plain = tree.type in (dict, tuple, collections.OrderedDict, collections.namedtuple)
+    return (
+        pytree.TreeSpec(tree.type, tree.context, [_LEAF] * len(children)).unflatten(children) if is_plain else children
+    )
+
+
+def _for_boxes(nest: Any, spec: Any) -> Any:
+    """An object's spec may name just the attributes or keys that have a dynamic axis."""
+    if type(nest) is Box and isinstance(spec, Mapping):
+        if unknown := spec.keys() - {*nest.layout._fields}:
+            raise ValueError(f"dynamic_shapes: a {nest.layout.kind.__name__} has no tensor named {min(unknown)}")
+        return [_for_boxes(value, spec.get(key)) for key, value in zip(nest.layout._fields, nest.values)]
+    if type(nest) is Box and spec is None:
+        return [_for_boxes(value, None) for value in nest.values]
+    return spec
 
 
 def dynamic_axes(traced: Any) -> Any:

@@ -26,7 +26,28 @@ from fxhlo_maps.hlo import TensorType, sizes
 from fxhlo_maps.hlo.builder import Guard
 from fxhlo_maps.schemas import Op
 
+aten = torch.ops.aten
+
 _CPU = torch.device("cpu")
+
+
+def _like(x: torch.Tensor, *settings: Any) -> torch.Tensor:
+    return torch.empty_like(x)
+
+
+def _with_mask(x: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
+# For the ops that have a rule, and in torch no fake kernel.
+_RESULTS: dict[Op, Callable[..., Any]] = {
+    aten.fake_quantize_per_tensor_affine.default: _like,
+    aten.fake_quantize_per_tensor_affine.tensor_qparams: _like,
+    aten.fake_quantize_per_channel_affine.default: _like,
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _with_mask,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _with_mask,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _with_mask,
+}
 
 
 def call_key(args: Any) -> Any:
@@ -101,9 +122,11 @@ class Tracer:
     def run_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         before = self.sandbox.guard_count()
         with self.decisions.ignoring():
-            result = op.decompose(*args, **kwargs) if schemas.is_composite(op) else NotImplemented
+            result = (
+                op.decompose(*args, **kwargs) if schemas.is_composite(op) and op not in _RESULTS else NotImplemented
+            )
             if result is NotImplemented:
-                result = op(*args, **kwargs)
+                result = (_RESULTS.get(op) or op)(*args, **kwargs)
         self._layout_guards.update(range(before, self.sandbox.guard_count()))
         return result
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from fxhlo import backends, capture, python_state
+from fxhlo import backends, capture, python_state, retracing
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.backends.child import Child
 from fxhlo.backends.pjrt import Pjrt
@@ -25,11 +25,12 @@ from fxhlo.checking.trial import Key, Subject, Trial, result_positions
 from fxhlo.lowering.diagnostics import describe
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
-from fxhlo.python_state.models import capture_model
 from fxhlo.runtime import Runtime
 from fxhlo.signature.signature import RANDOM_STATE
+from fxhlo.signature.structure import output_leaves
+from fxhlo.strategies import capture_model, capture_one_path
 from fxhlo.transforms import modules
-from fxhlo_maps.errors import Error
+from fxhlo_maps.errors import Error, UntracedError
 from fxhlo_maps.hlo import sizes
 
 _LARGEST_WATCHED_BUFFER = 2**20
@@ -54,11 +55,21 @@ def check(
         # Eager goes first and raises for bad data, so the module needs no checks that were not asked for.
         found, checks = backends.find(runner, options.cache), bool(options.checks)
         settings = replace(options, backend=found, device=None, cache=None, checks=checks)
+        is_exported = isinstance(model, ExportedProgram)
         captured, model, function = _capture(model, calls[0], dynamic_shapes, settings, gradients)
         stack.enter_context(eager.restoring_attributes(model))
         checker = _Checker(model, function, captured, settings, precision if precision in PRECISIONS else None)
         stack.enter_context(eager.restoring_values(checker.watched))
+        declared = functools.cache(lambda: retracing.declared_calls(model, calls[0], dynamic_shapes))
         for index, call in enumerate(calls):
+            for capture_again in () if gradients or is_exported else (capture_model, capture_one_path):
+                if checker.is_untraced(*call):
+                    declared()(*call)
+                    checker.use(
+                        capture_again(model, *checker.signature.structure.as_example(*call), dynamic_shapes, settings),
+                        settings,
+                    )
+                    stack.enter_context(eager.restoring_values(checker.watched))
             if not checker.run(index, *call, every_node):
                 break
     return replace(checker.report(name), _is_named=not callable(backend))
@@ -72,7 +83,7 @@ def _capture(
         captured, step = backward.capture(model, example, dynamic_shapes, options)
         return captured, model, step
     if not isinstance(model, ExportedProgram):
-        return capture_model(model, example[0], example[1], dynamic_shapes)[0], model, model
+        return capture_model(model, example[0], example[1], dynamic_shapes, options), model, model
     if dynamic_shapes is not None:
         raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
     module = model.module()
@@ -88,20 +99,35 @@ class _Checker:
         options: Options,
         precision: str | None,
     ) -> None:
-        self.model, self.function = model, function
-        self.runtime = import_captured(captured, options)
-        self.subject, self.signature = Subject(self.runtime.lowered, options, precision), self.runtime.signature
-        # Small buffers are watched too, in case eager writes to one that the module does not.
-        small = {name for name, each in eager.buffers_of(model).items() if each.numel() <= _LARGEST_WATCHED_BUFFER}
-        state = small | self.signature.state.keys()
-        sources = self.subject.captured.sources
-        self.watched = {each.name: each.example for each in sources if not each.is_input and each.name in state}
+        self.model, self.function, self.precision = model, function, precision
+        self.use(captured, options)
         self.outputs: list[OutputResult] = []
         self.faults: list[Fault] = []
         self.notes: list[str] = []
         self.examined: tuple[int, Trial] | None = None  # the call with a fault, else the first that was searched
         self.is_complete = True
         self._random: set[str] = set()  # the state that earlier calls have left random
+
+    def use(self, captured: capture.Captured, options: Options) -> None:
+        """For the calls from here on."""
+        self.runtime = import_captured(captured, options)
+        self.subject, self.signature = Subject(self.runtime.lowered, options, self.precision), self.runtime.signature
+        # Small buffers are watched too, in case eager writes to one that the module does not.
+        small = {name for name, each in eager.buffers_of(self.model).items() if each.numel() <= _LARGEST_WATCHED_BUFFER}
+        state = small | self.signature.state.keys()
+        sources = self.subject.captured.sources
+        self.watched = {each.name: each.example for each in sources if not each.is_input and each.name in state}
+
+    def is_untraced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether the module does not hold for this call. XLA tells, since the back end under test may be wrong."""
+        try:
+            self.runtime.bind(args, kwargs)
+            if self.subject.captured.is_partial:
+                state = {name: x for name, x in self._eager_state().items() if name in self.signature.state}
+                self.runtime.with_weights(state).derived(backend=Pjrt("cpu")).call(*eager.arguments((args, kwargs)))
+        except UntracedError:
+            return True
+        return False
 
     def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any], every_node: bool) -> bool:
         """Whether the back end gave results, so that another call can follow."""
@@ -219,7 +245,7 @@ class _Checker:
     ) -> dict[Key, Any]:
         args, kwargs = eager.arguments((args, kwargs))
         inputs = self.signature.named_inputs(args, kwargs)
-        outputs, names = pytree.tree_leaves(function(args, kwargs)), self.signature.structure.output_names()
+        outputs, names = output_leaves(function(args, kwargs)), self.signature.structure.output_names()
         if len(outputs) != len(names):
             raise Error(f"it gives {len(outputs)} outputs, but gave {len(names)} when it was captured")
         results = {(name, "output"): value for name, value in zip(names, outputs)}
@@ -268,7 +294,7 @@ class _Checker:
             notes=tuple(notes),
             backend=backend,
             is_complete=self.is_complete,
-            _module=self.runtime.lowered.template if nodes else None,
+            _module=trial.subject.module if trial and nodes else None,
         )
 
 

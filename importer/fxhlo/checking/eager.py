@@ -10,6 +10,7 @@ from fxhlo import python_state
 from fxhlo.adapters.torch_internals import one_trace_at_a_time, pytree
 from fxhlo.passes.aliasing import overlaps_itself
 from fxhlo.python_state.snapshot import Snapshot
+from fxhlo.signature import objects
 
 
 def cloned(nest: Any) -> Any:
@@ -26,7 +27,7 @@ def arguments(nest: Any) -> Any:
         with torch.enable_grad():
             return memory.copy_(x.detach().requires_grad_(x.requires_grad))
 
-    return pytree.tree_map_only(torch.Tensor, copy, nest)
+    return objects.unboxed(pytree.tree_map_only(torch.Tensor, copy, objects.boxed(nest)))
 
 
 def buffers_of(model: Any) -> dict[str, torch.Tensor]:

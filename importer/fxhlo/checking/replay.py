@@ -170,7 +170,7 @@ class Replay:
         args, kwargs = map_leaves(callable_body, arguments)
         if kinds.packet_of(node) is aten.view and isinstance(args[1], list | tuple):
             return args[0].reshape(args[1])  # without its in-place ops, the graph may give other strides
-        result = node.target(*args, **kwargs)
+        result = _IN_PYTHON.get(node.target, node.target)(*args, **kwargs)
         return result.zero_() if kinds.is_uninitialized(node) else result
 
     def _varied(self, node: Node, terms: int, source: Node, value: Any) -> Any:
@@ -225,6 +225,19 @@ class Replay:
                 self.sizes[size] = actual
             elif sizes.is_symbolic(size) and (linear := sizes.as_linear(size)):
                 self.sizes[linear.symbol] = (actual - linear.offset) // linear.scale
+
+
+def _while_loop(more: Callable[..., Any], step: Callable[..., Any], carried: Any, others: Any) -> tuple[Any, ...]:
+    while more(*carried, *others):
+        carried = step(*carried, *others)
+    return tuple(carried)
+
+
+# Torch's own take no float among their operands.
+_IN_PYTHON: dict[Any, Callable[..., Any]] = {
+    schemas.higher_order("cond"): lambda truth, then, otherwise, operands: (then if truth else otherwise)(*operands),
+    schemas.higher_order("while_loop"): _while_loop,
+}
 
 
 def _number_of(node: Node) -> int:

@@ -12,6 +12,7 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured, SizeFacts, Source, graphs
 from fxhlo.capture.marks import MARK_INPUTS, MARK_OUTPUTS
+from fxhlo.capture.predicates import when
 from fxhlo.checking.replay import Sizes, Step
 from fxhlo.options import Options
 from fxhlo.options.lowerings import Lowerings
@@ -29,15 +30,10 @@ def _dtype_of(tensor: Node | torch.Tensor) -> torch.dtype:
     return (tensor.meta["val"] if isinstance(tensor, Node) else tensor).dtype
 
 
-def _symbols_of(nodes: Any) -> set[Any]:
-    kinds = graphs.leaves([graphs.result_type(node) for node in nodes])
-    return set(sizes.symbols_in(*(size for kind in kinds for size in getattr(kind, "shape", [kind]))))
-
-
 def measured_symbols(step: Step) -> set[Any]:
     """The sizes that this op finds in its data, as `nonzero` does."""
     literals = sizes.symbols_in(*graphs.leaves((step.node.args, step.node.kwargs)))
-    return _symbols_of(step.results) - _symbols_of(step.inputs) - literals
+    return graphs.symbols_of(step.results) - graphs.symbols_of(step.inputs) - literals
 
 
 def decomposed_in_place(lowerings: Lowerings) -> dict[schemas.Op, schemas.Op]:
@@ -56,7 +52,12 @@ class Segment:
 
     def __init__(self, captured: Captured, known: Sizes, weights: Mapping[Node, Source], options: Options) -> None:
         facts, self.model = captured.facts, captured.model
-        self.facts = SizeFacts(facts.examples, facts.ranges)
+        # The shapes inside a branch stay as they were traced, so their sizes are dynamic ones here.
+        inside = [
+            node for node in captured.graph.nodes if when(node) and isinstance(node.meta.get("val"), torch.Tensor)
+        ]
+        measured = {symbol: known[symbol] for symbol in graphs.symbols_of(inside) & known.keys()}
+        self.facts = facts = SizeFacts(measured | facts.examples, facts.ranges)
         self.known, self.weights, self.options = known, weights, options
         self.in_place = decomposed_in_place(Lowerings(options, self.facts))
         self.sandbox = internals.ShapeSandbox(facts.examples, facts.ranges)
@@ -82,7 +83,7 @@ class Segment:
         self.sources.append(weight or Source(node.name, Role.INPUT, example))
         if weight is None:
             self.arguments[node.name] = value
-        self._pass_sizes(_symbols_of([node]))
+        self._pass_sizes(graphs.symbols_of([node]))
         return node
 
     def _pass_sizes(self, symbols: set[Any]) -> None:
@@ -106,7 +107,7 @@ class Segment:
             return self._number(kind, value) if sizes.is_symbolic(kind) else value
 
         kept = measured_symbols(step) | self.facts.examples.keys()
-        self._pass_sizes(_symbols_of(step.results))
+        self._pass_sizes(graphs.symbols_of(step.results))
         copies: dict[Node, Node] = {}
         for node, value in step.results.items():
             args, kwargs = (

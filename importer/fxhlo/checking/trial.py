@@ -42,7 +42,7 @@ class Subject:
     def __init__(self, lowered: Lowered, options: Options, precision: str | None = None) -> None:
         assert lowered.traced is not None
         self.captured, self.options, module = lowered.traced[0], options, lowered.template
-        lowerings = Lowerings(options, self.captured.facts)
+        self.module, lowerings = module, Lowerings(options, self.captured.facts)
         # Eager must not run what is under test. The segments give these ops their decompositions back.
         for op in decomposed_in_place(lowerings):
             del lowerings.user_decompositions[op]

@@ -3,9 +3,9 @@
 import operator
 from collections import Counter
 
-from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import Graph
 
+from fxhlo.capture.graphs import with_bodies
 from fxhlo.passes.functionalize import STORAGE_READS
 from fxhlo_maps import decompositions, schemas
 from fxhlo_maps.rules import RULES
@@ -34,10 +34,9 @@ def built_in() -> dict[str, str]:
     return {name: kind for name, kind in sorted(kinds.items()) if kind}
 
 
-def of_program(exported: ExportedProgram) -> tuple[Counter[str], dict[str, str]]:
+def of_graph(graph: Graph) -> tuple[Counter[str], dict[str, str]]:
     """By the name of each op in the graph or in the body of a region: its number of nodes, and its kind of lowering."""
-    graphs = (module.graph for module in exported.graph_module.modules() if isinstance(module, GraphModule))
-    called = (node.target for graph in graphs for node in graph.nodes if node.op == "call_function")
+    called = (node.target for each in with_bodies(graph) for node in each.nodes if node.op == "call_function")
     ops = Counter(op for op in called if op is not operator.getitem)
     # What is left is arithmetic on sizes, regions that are inlined, and what the options lower.
     kinds = {schemas.op_name(op): lowering_of(op) or "the importer or its options" for op in ops}

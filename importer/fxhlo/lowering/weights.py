@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxhlo.adapters.torch_internals import MODULE_TABLES
+from fxhlo.capture.fidelity import is_composite
 from fxhlo.capture.tied_weights import extent
 from fxhlo.python_state.holders import Elements, Items
 from fxhlo.python_state.snapshot import Slot, Snapshot, is_dense
@@ -62,6 +64,12 @@ class Weights:
     def updated(self, tensors: Mapping[str, torch.Tensor]) -> "Weights":
         return replace(self, tensors={**self.tensors, **tensors})
 
+    def joined(self, other: "Weights") -> "Weights":
+        """Also following the weights of another trace of the same model."""
+        ours, theirs = self.origins, other.origins
+        tensors, entries = {**theirs.tensors, **ours.tensors}, {**theirs.entries, **ours.entries}
+        return replace(self, origins=replace(ours, tensors=tensors, entries=entries))
+
 
 def find_origins(
     model: Any, tensors: Mapping[str, torch.Tensor], holders: Mapping[str, str], names: Collection[str]
@@ -76,11 +84,15 @@ def find_origins(
         return Origins(own, entries)
     if elsewhere := {extent(own[name]): name for name in own if name not in entries}:
         for slot in Snapshot(model).slots.values():
-            if is_dense(slot.value) and (name := elsewhere.pop(extent(slot.value), None)):
+            if is_dense(slot.value) and (name := elsewhere.pop(extent(slot.value), "")):
                 entries[name], own[name] = _way_from_a_variable(slot), slot.value
     frame, tables = [], []
     for path, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
-        for table in (vars(module)["_modules"], vars(module)["_parameters"]):
+        members = vars(module)
+        for table in (each for each in (members, *map(members.get, MODULE_TABLES)) if isinstance(each, dict)):
+            composites = {key: each for key, each in table.items() if is_composite(each)}
+            frame += [Entry(f"{path}.{key}".lstrip("."), table, key, each) for key, each in composites.items()]
+        for table in (each for each in map(members.get, ("_modules", "_parameters")) if isinstance(each, dict)):
             tables.append(Table(path, table, len(table)))
             held = {key: each for key, each in table.items() if not isinstance(each, torch.Tensor)}
             frame += [Entry(f"{path}.{key}".lstrip("."), table, key, each) for key, each in held.items()]

@@ -11,6 +11,8 @@ from fxhlo.passes.adapt import adapt
 from fxhlo.passes.determinants import factorises_transpose, with_transposes
 from fxhlo.passes.functionalize import Functionalizer
 from fxhlo.passes.inline import Inliner
+from fxhlo.passes.path_writes import PathFunctionalizer
+from fxhlo.passes.regions import has_regions, nested
 from fxhlo.passes.strides import deciding_inputs
 
 __all__ = ["Prepared", "adapt", "prepare", "prepare_program"]
@@ -44,6 +46,8 @@ def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
     if any(map(factorises_transpose, graph.nodes)):
         graph = with_transposes(graph)
     if not any(map(Functionalizer.concerns, graph.nodes)):
-        return Prepared(graph)
-    functionalizer = Functionalizer(graph, lowerings.tracer)
-    return Prepared(functionalizer.graph, *functionalizer.run(), deciding_inputs(graph, functionalizer.aliases))
+        prepared = Prepared(graph)
+    else:
+        functionalizer = (PathFunctionalizer if has_regions(graph) else Functionalizer)(graph, lowerings.tracer)
+        prepared = Prepared(functionalizer.graph, *functionalizer.run(), deciding_inputs(graph, functionalizer.aliases))
+    return prepared._replace(graph=nested(prepared.graph)) if has_regions(graph) else prepared

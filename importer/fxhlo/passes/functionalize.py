@@ -31,18 +31,18 @@ _FILLS = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.inde
 
 
 @dataclass(eq=False)
-class _Tensor:
+class Followed:
     """One tensor of the eager program."""
 
     value: Node  # in the new graph; out of date if `writes` is behind the root's
-    base: _Tensor | None = None
+    base: Followed | None = None
     view: Node | None = None  # how this was taken from the base
     viewed: Node | None = None  # the base's value among the arguments of that view
     writes: int = 0
     owner: Node | None = None  # for a root, the node whose strides say how it lies in memory
 
     @property
-    def root(self) -> _Tensor:
+    def root(self) -> Followed:
         tensor = self
         while tensor.base:
             tensor = tensor.base
@@ -64,10 +64,10 @@ class Functionalizer(Rewriter):
         super().__init__()
         self.source, self.tracer, self.aliases = source, tracer, Aliases(tracer)
         self.copies: dict[Node, Any] = {}
-        self.tensors: dict[Node, _Tensor] = {}
+        self.tensors: dict[Node, Followed] = {}
         self.addressed: set[Node] = set()
         # For each input that is followed: its placeholder, and the node that has its present shape and strides.
-        self.given: dict[_Tensor, tuple[Node, Node]] = {}
+        self.given: dict[Followed, tuple[Node, Node]] = {}
         # For each root that is followed, the last node at which that matters.
         self.followed_until = {
             self.aliases.root(tensor): node
@@ -75,7 +75,7 @@ class Functionalizer(Rewriter):
             for tensor in (written_tensors(node) if schemas.writes(node.target) else node.args[:1])
             if isinstance(tensor, Node)
         }
-        self.open_roots: dict[_Tensor, Node] = {}
+        self.open_roots: dict[Followed, Node] = {}
         # For each call, the value and count of writes that its followed inputs had at the time.
         self.taken: dict[Node, dict[Node, tuple[Node, int]]] = {}
 
@@ -86,6 +86,7 @@ class Functionalizer(Rewriter):
     def run(self) -> tuple[tuple[int, ...], bool, tuple[int, ...]]:
         """Returns the fields of `Prepared` that follow the graph."""
         for node in self.source.nodes:
+            self.reach(node)
             if node.op == "placeholder":
                 self.copies[node] = self.placeholder(node)
             elif node.op == "get_attr":
@@ -93,7 +94,7 @@ class Functionalizer(Rewriter):
             elif node.op == "call_function":
                 self._visit(node)
             if node in self.followed_until:
-                self.tensors[node] = _Tensor(self.copies[node], owner=node)
+                self.tensors[node] = Followed(self.copies[node], owner=node)
                 self.open_roots[self.tensors[node]] = self.followed_until[node]
                 if node.op == "placeholder":
                     self.given[self.tensors[node]] = node, node
@@ -106,6 +107,9 @@ class Functionalizer(Rewriter):
         outputs = self._current(self.source.output_node().args[0])
         self.graph.output((outputs, [tensor.value for tensor in written.values()]) if written else outputs)
         return tuple(written), bool(self.addressed), tuple(i for i, node in inputs.items() if node in self.addressed)
+
+    def reach(self, node: Node) -> None:
+        """Called before each node is rewritten."""
 
     def _current(self, nest: Any) -> Any:
         def value(leaf: Any) -> Any:
@@ -145,9 +149,9 @@ class Functionalizer(Rewriter):
     def _follow(self, node: Node, base: Node | None) -> None:
         if base in self.taken[producer(node)[0]]:
             parent, view = self.tensors[base], self.copies[node]
-            self.tensors[node] = _Tensor(view, parent, view, *self.taken[producer(node)[0]][base])
+            self.tensors[node] = Followed(view, parent, view, *self.taken[producer(node)[0]][base])
 
-    def _storage(self, tensor: Node, shape: Any, strides: Any, offset: Any) -> tuple[_Tensor, tuple[Any, ...]]:
+    def _storage(self, tensor: Node, shape: Any, strides: Any, offset: Any) -> tuple[Followed, tuple[Any, ...]]:
         """`as_strided` ignores the view that it is given and addresses the root's memory, with these arguments."""
         root = self.tensors[tensor].root
         self.addressed.add(root.owner)
@@ -161,7 +165,7 @@ class Functionalizer(Rewriter):
         root, arguments = self._storage(tensor, *layout)
         self.copies[node] = view = self.call(read_storage, (root.value, *arguments), {}, node)
         if schemas.returns_view(node.target):
-            self.tensors[node] = _Tensor(view, root, view, root.value, root.writes)
+            self.tensors[node] = Followed(view, root, view, root.value, root.writes)
         if changes_view(node.target):
             self._rebind(tensor, node)
 
@@ -220,7 +224,7 @@ class Functionalizer(Rewriter):
         if not several:
             self.tensors[node] = self.tensors[destinations[0]]
 
-    def _write(self, tensor: _Tensor, value: Node, like: Node) -> None:
+    def _write(self, tensor: Followed, value: Node, like: Node) -> None:
         old, new = result_type(tensor.value), result_type(value)
         if new.dtype != old.dtype:
             cast = self.tracer.result(aten.to.dtype, (new, old.dtype), {})
@@ -241,7 +245,7 @@ class Functionalizer(Rewriter):
         for tensor, value in written:
             tensor.value, tensor.writes = value, writes
 
-    def _read(self, tensor: _Tensor) -> Node:
+    def _read(self, tensor: Followed) -> Node:
         if tensor.base and tensor.writes != tensor.root.writes:
             call, index = producer(tensor.view)
             args, kwargs = tensor.view_arguments(self._read(tensor.base))

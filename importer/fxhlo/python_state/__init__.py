@@ -33,6 +33,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
     """A model that changes nothing is traced once. `example` is the args and the kwargs."""
     with internals.one_trace_at_a_time():
         calls = Calls(model)
+        calls.carrier.takes_flags = route.carries_flags
         while True:
             captured = _trace(calls, route)
             changed = calls.changes
@@ -51,10 +52,12 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
             except UnsupportedError as error:
                 if (origin := _dependence_behind(error)) is None:
                     raise _refusal(calls, changed, problem=f"a second call fails: {error.__cause__}") from error
-                if not calls.carrier.add_numbers(origin.name, changed):
+                if not (calls.carrier.add_numbers(origin.name, changed) or calls.carrier.add_flags(changed)):
                     raise _refusal_of(origin, calls, changed) from None
                 continue
             if line is not None:
+                if any(calls.carrier.add_numbers(change.name, changed) for change in changed):
+                    continue
                 raise _refusal(calls, changed, line)
             return calls.carrier.named(captured)
 

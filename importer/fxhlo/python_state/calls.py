@@ -60,7 +60,7 @@ class Calls:
         _refuse_lost_changes(containers, outputs)
         for tensor in (tensor for tensor, storage in memory if storage_identity(tensor) != storage):
             name = next(name for name, slot in before.slots.items() if slot.value is tensor)
-            raise UnsupportedError(f"it assigns to {name}.data, which tracing cannot follow; use {name}.copy_(...)")
+            raise UnsupportedError(f"it assigns to {name}.data, which this trace cannot follow; use {name}.copy_(...)")
         outputs, self.changes = self.carrier.write_back(changes.since(before, self.model), outputs)
         return outputs
 

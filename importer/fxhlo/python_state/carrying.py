@@ -30,7 +30,14 @@ from fxhlo.signature import Role
 
 aten = torch.ops.aten
 
-_DTYPES = {int: torch.int64, float: torch.float64, torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
+_DTYPES = {
+    bool: torch.bool,
+    torch.SymBool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    torch.SymInt: torch.int64,
+    torch.SymFloat: torch.float64,
+}
 
 
 class Carrier:
@@ -40,6 +47,7 @@ class Carrier:
         self._real = real
         self.tensors: dict[str, torch.Tensor] = {}  # by name, what holds each value between calls
         self.numbers: dict[str, Change] = {}
+        self.takes_flags = False
         self._written: list[torch.Tensor] = []
         self.latest: list[Change] = []  # what was added last, and so is to blame if the next trace fails
 
@@ -77,7 +85,9 @@ class Carrier:
             if change.slot.key in keys
             and change.name not in self.tensors
             and not isinstance(change.slot.holder, holders.Fixed)
-            if type(change.old) in (int, float) and type(change.new) in _DTYPES and abs(change.old) < 2**63
+            if (type(change.old) is bool) == (type(change.new) in (bool, torch.SymBool))
+            if self.takes_flags or type(change.old) is not bool
+            if type(change.old) in (bool, int, float) and type(change.new) in _DTYPES and abs(change.old) < 2**63
         }
         for change in found.values():
             dtype = torch.float64 if type(change.old) is float else _DTYPES[type(change.new)]
@@ -85,6 +95,10 @@ class Carrier:
         self.numbers |= found
         self.latest = list(found.values())
         return name in found
+
+    def add_flags(self, changes: Sequence[Change]) -> bool:
+        """A flag that the first call clears may be what keeps it from reading the rest of the state."""
+        return any(self.add_numbers(change.name, changes) for change in changes if type(change.old) is bool)
 
     def real_value(self, change: Change) -> Any:
         """What the slot held before the model was lent fakes."""

@@ -31,6 +31,9 @@ class Route(NamedTuple):
     record: Callable[[torch.nn.Module, Any, Any], Captured]
     step: Callable[..., Any]
     trained: Sequence[torch.Tensor] = ()  # parameters that the user will change between calls
+    carries_flags: bool = (
+        False  # a symbol in a flag's place would answer `flag is True` wrongly, unless the tracer sees to it
+    )
 
 
 def later_difference(calls: Calls, route: Route, example: Any, captured: Captured) -> str | None:

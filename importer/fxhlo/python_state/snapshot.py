@@ -143,7 +143,7 @@ class Snapshot:
         kind: Any = type(value)  # `isinstance` could wake a lazy object
         if issubclass(kind, torch.Tensor):
             self._waiting.extend(autograd.gradient_hooks(value))
-            if kind is torch.Tensor or (kind is torch.nn.Parameter and vars(value)):
+            if kind is torch.Tensor or (kind is not internals.FakeTensor and vars(value)):
                 yield holders.Attributes(vars(value), kind)
             return
         if issubclass(kind, types.ModuleType):
@@ -250,5 +250,6 @@ def nested_in(code: types.CodeType) -> Iterator[types.CodeType]:
 def _names_in(code: types.CodeType) -> tuple[frozenset[str], list[str]]:
     """All the names that it uses, and those that are globals."""
     steps = (step for each in nested_in(code) for step in dis.get_instructions(each))
-    variables = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
+    # A name that no source could spell is a tool's, such as those that pytest puts into an `assert`.
+    variables = {step.argval for step in steps if step.opname.endswith("_GLOBAL") and step.argval.isidentifier()}
     return frozenset(name for each in nested_in(code) for name in each.co_names), sorted(variables)

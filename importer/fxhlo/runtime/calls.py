@@ -21,7 +21,7 @@ from fxhlo.runtime.store import Store
 from fxhlo.signature import Sizes, guards
 from fxhlo.transforms import large_constants, modules, refinement
 from fxhlo.transforms.narrowing import fitted
-from fxhlo_maps.errors import InputError
+from fxhlo_maps.errors import UNTRACED, InputError, UntracedError
 from fxhlo_maps.hlo import sizes
 
 
@@ -46,8 +46,11 @@ class Runtime:
         """One with a copy of the current state, less what starts `afresh`. `reset` takes both to the same place."""
         lowered, backend, store = lowered or self.lowered, backend or self.backend, self.store
         with self.lock:
-            kept = [name for name in store.state if name not in afresh]
-            weights = lowered.weights.updated({name: store.initial[name] for name in kept})
+            state = [name for name in store.state if name in lowered.weights.tensors and name not in afresh]
+            kept = [name for name in state if name in self.signature.state]
+            others = {name: store.current(name) for name in state if name not in kept}  # another module writes these
+            weights = lowered.weights.updated({name: store.initial[name] for name in kept} | others)
+            weights = replace(weights, origins=weights.origins.given(others))
             runtime = Runtime(replace(lowered, weights=weights), backend)
             runtime.store.set_state({name: store.current(name) for name in kept})
         if lowered.template is self.lowered.template and backend is self.backend:
@@ -69,7 +72,7 @@ class Runtime:
     def snapshot(self) -> Lowered:
         """What makes a program whose state at import is this one's current state."""
         with self.lock:
-            tensors = {name: self.store.current(name) for name in self.store.initial}
+            tensors = {name: self.store.current(name) for name in self.lowered.weights.tensors}
         return replace(self.lowered, weights=self.lowered.weights.updated(tensors))
 
     @functools.cached_property
@@ -145,7 +148,8 @@ class Runtime:
 
     def _raise_for(self, status: torch.Tensor) -> None:
         if number := int(status):
-            raise InputError(self._plan.messages[number - 1])
+            message = self._plan.messages[number - 1]
+            raise (UntracedError if message.startswith(UNTRACED) else InputError)(message)
 
     def _executable(self, part: Part, call: Call, only_result: int | None = None) -> Executable:
         def compiled() -> Executable:
@@ -168,7 +172,7 @@ class Runtime:
             return refinement.refined(modules.parse(source), arguments, only_result)
         except (ValueError, RuntimeError, modules.MLIRError) as error:
             given = ", ".join(map(str, arguments[len(self._stored) :]))
-            raise InputError(f"the program is not valid for {given}: {error}") from error
+            raise UntracedError(f"the program is not valid for {given}: {error}") from error
 
     def _deliver(self, inputs: Mapping[str, Any], results: Sequence[Any]) -> Any:
         get, signature = self.backend.get, self.signature

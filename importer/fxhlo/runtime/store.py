@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fxhlo.runtime.following import Follower, require_values
 from fxhlo.signature import Signature
 from fxhlo.signature.signature import RANDOM_STATE
 from fxhlo_maps import hlo
+from fxhlo_maps.errors import UnsupportedError
 
 
 class Store:
@@ -27,9 +29,23 @@ class Store:
         self.initial = dict(weights.tensors)  # what `reset` goes back to
         self.lock = threading.RLock()
         self._draws, self._backend = any(signature.draws for signature in signatures), backend
-        self._follower = Follower(weights, self.slots, self.state, backend)
+        self._weights, self._follower = weights, Follower(weights, self.slots, self.state, backend)
         self._waiting = {name: self.initial[name] for name in self.state}  # the state that is not on the back end yet
         self._arrays: dict[str, Any] = {}
+
+    def admit(self, weights: Weights, signature: Signature) -> None:
+        """Hold another module's stored arguments too. Those that are here already keep their values."""
+        with self.lock:
+            stored, new = {slot.name: slot for slot in signature.stored}, [*signature.state.keys() - self.state]
+            baked = (self.initial.keys() - self.slots.keys()) | (weights.tensors.keys() - stored.keys())
+            if clash := baked & {*self.state, *new}:
+                raise UnsupportedError(f"one trace writes to {min(clash)}, which is a constant in another")
+            self.slots, self.state = stored | self.slots, [*self.state, *sorted(new)]
+            self.initial = {**weights.tensors, **self.initial, **{name: weights.tensors[name] for name in new}}
+            self.set_state({name: self.initial[name] for name in new})
+            self._draws |= signature.draws
+            self._weights = replace(self._weights.joined(weights), tensors=self.initial)
+            self._follower = Follower(self._weights, self.slots, self.state, self._backend)
 
     def reset(self, seed: int | None = None) -> None:
         with self.lock:

@@ -9,7 +9,7 @@ import torch
 from fxhlo.signature.input_rules import shown
 from fxhlo.signature.signature import Signature
 from fxhlo.signature.slots import Sizes, Slot, size_symbol
-from fxhlo_maps.errors import InputError
+from fxhlo_maps.errors import InputError, UntracedError
 from fxhlo_maps.hlo import TensorType, sizes
 
 
@@ -34,7 +34,7 @@ def solve_sizes(signature: Signature, given: Sequence[tuple[Slot, Any]]) -> Size
             names = sorted(symbol.name for symbol in sizes.symbols_in(size) & values.keys())
             known = "".join(f"; {name} = {_value(values, name)}, from {origins[name]}" for name in names)
             expected = size if slot.number is not None else TensorType(slot.sizes, slot.model_dtype)
-            raise InputError(
+            raise UntracedError(
                 f"{slot.name}: expected {expected}, but got {shown(argument)} ({where} must be {size}{known})"
             )
     check_sizes(signature, values, origins)
@@ -83,11 +83,11 @@ def check_sizes(signature: Signature, values: Sizes, origins: Mapping[str, str])
         low, high = signature.ranges.get(symbol.name, (None, None))
         if (low is not None and value < low) or (high is not None and value > high):
             span = f"at least {low}" if high is None else f"at most {high}" if low is None else f"from {low} to {high}"
-            raise InputError(f"{told(symbol)}, but the program needs it to be {span}")
+            raise UntracedError(f"{told(symbol)}, but the program needs it to be {span}")
     for guard in signature.guards:
         if fails(guard.condition, values):
             involved = ", ".join(map(told, sorted(sizes.symbols_in(guard.condition) & values.keys(), key=str)))
-            raise InputError(f"{involved}, but the program needs {_readable(guard.condition)} ({guard.reason})")
+            raise UntracedError(f"{involved}, but the program needs {_readable(guard.condition)} ({guard.reason})")
 
 
 def fails(condition: sizes.Condition, values: Sizes) -> bool:

@@ -1,5 +1,6 @@
 """How a model's nested arguments and outputs map to flat lists."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from fxhlo.adapters.torch_internals import pytree
+from fxhlo.signature import objects
 from fxhlo_maps.errors import InputError
 
 
@@ -33,11 +35,16 @@ class Structure:
                 flat.append(argument)
                 continue
             try:
-                flat += self.leaves_of(tree, argument)
+                flat += self.leaves_of(tree, objects.boxed(argument) if self._takes_objects else argument)
             except (ValueError, TypeError) as error:
                 expected = ", ".join(leaf_names(name, tree)) or "nothing"
-                raise InputError(f"{name}: expected a {tree.type.__name__} that holds {expected}. {error}") from None
+                kind = getattr(tree.context, "kind", tree.type).__name__
+                raise InputError(f"{name}: expected a {kind} that holds {expected}. {error}") from None
         return flat
+
+    @functools.cached_property
+    def _takes_objects(self) -> bool:
+        return any(map(objects.has_boxes, self.parameters.values()))
 
     def leaves_of(self, tree: pytree.TreeSpec, argument: Any) -> list[Any]:
         return tree.flatten_up_to(argument)
@@ -58,11 +65,21 @@ class Structure:
 
     def nested(self, leaves: Iterable[Any]) -> dict[str, Any]:
         """The converse of `flatten`: each argument by its parameter."""
+        return objects.unboxed(self.boxed(leaves))
+
+    def as_example(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The same call, with its arguments by position and by name as the example had them."""
+        given = self._in_order(args, kwargs)
+        return given[: self.positional], dict([*zip(self.parameters, given)][self.positional :])
+
+    def boxed(self, leaves: Iterable[Any]) -> dict[str, Any]:
         given = iter(leaves)
         return {name: tree.unflatten(list(islice(given, tree.num_leaves))) for name, tree in self.parameters.items()}
 
     @property
     def unflatten(self) -> Callable[[Sequence[Any]], Any]:
+        if objects.has_boxes(self.outputs):
+            return lambda leaves: objects.unboxed(self.outputs.unflatten(leaves))
         return operator.itemgetter(0) if self.outputs.is_leaf() else self.outputs.unflatten
 
 
@@ -75,6 +92,10 @@ def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs is a dict of the model's arguments by name, not a {type(kwargs).__name__}")
     return tuple(args), dict(kwargs or {})
+
+
+def output_leaves(outputs: Any) -> list[Any]:
+    return pytree.tree_leaves(objects.boxed(outputs))
 
 
 def leaf_names(name: str, tree: pytree.TreeSpec) -> Iterator[str]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from fxhlo.adapters import autograd
 from fxhlo.capture import Source
 from fxhlo.signature import Role
+from fxhlo.tracing.recorder import ModelRecorder
 from fxhlo.training.algorithms import Algorithm
-from fxhlo.training.recorder import JointRecorder
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import InputError, UnsupportedError
 
@@ -35,7 +35,7 @@ class TracedOptimizer:
         self.state_names: dict[str, dict[str, str]] = {}
 
     @torch.no_grad()
-    def record_update(self, recorder: JointRecorder, gradients: Mapping[str, Tensor]) -> None:
+    def record_update(self, recorder: ModelRecorder, gradients: Mapping[str, Tensor]) -> None:
         taken = {source.name for source in recorder.sources.values()}
 
         def buffer(name: str, tensor: Tensor) -> Tensor:

@@ -190,7 +190,7 @@ def test_random_numbers_follow_torch_s_seed(compiled):
 
 @torch.library.custom_op("fxhlo_tests::opaque_to_compile", mutates_args=())
 def opaque(x: torch.Tensor) -> torch.Tensor:
-    return x + 1
+    return torch.from_numpy(x.numpy() + 1)
 
 
 opaque.register_fake(torch.empty_like)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxhlo
-from support import assert_matches_eager, assert_same
+from support import assert_matches_eager, assert_same, first_trace
 from training_support import Loss, assert_gradients_match
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -195,7 +195,7 @@ def test_other_writes_take_any_strides():
 def test_a_size_of_one_turns_a_copy_into_a_view():
     program = fxhlo.export(lambda x: x.T.contiguous().add_(1), (torch.ones(2, 3),), dynamic_shapes=({0: "n"},))
     with pytest.raises(fxhlo.InputError, match="n != 1 .*contiguous.* would give a view"):
-        program(torch.ones(1, 3))
+        first_trace(program)(torch.ones(1, 3))
 
 
 def test_strides_in_a_saved_program_an_exported_one_and_training(tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import fxhlo
-from support import assert_matches_eager
+from support import assert_matches_eager, assert_same, first_trace
 from training_support import Loss, assert_gradients_match
 
 ROWS = ({0: "n"},)
@@ -63,14 +63,15 @@ def test_a_decision_is_guarded_where_it_is_false(name):
     program = assert_matches_eager(function, *rows(4, 2, *{0, 1} - refused), dynamic_shapes=ROWS)
     for size in refused:
         with pytest.raises(fxhlo.InputError, match=rf"n = {size} .*test_small_sizes\.py:\d+"):
-            program(torch.ones(size, 3))
+            first_trace(program)(torch.ones(size, 3))
+        assert_same(program(x := torch.randn(size, 3)), function(x))
 
 
 def test_a_decision_inside_a_body():
     for _ in range(2):  # Dynamo, which traces bodies, has a cache
         program = fxhlo.export(in_a_body, *rows(4), dynamic_shapes=ROWS)
         with pytest.raises(fxhlo.InputError, match=f"n > 1 .*{line_of(centred, 1)}"):
-            program(torch.ones(1, 3))
+            first_trace(program)(torch.ones(1, 3))
 
 
 def test_broadcasting_on_demand_decides_nothing():
@@ -89,7 +90,7 @@ def test_sizes_that_the_trace_finds_equal():
 
     program = fxhlo.export(model, (torch.ones(3), torch.ones(3)), dynamic_shapes=[{0: Dim.AUTO}] * 2)
     with pytest.raises(fxhlo.InputError, match="> 0"):
-        program(torch.ones(0), torch.ones(0))
+        first_trace(program)(torch.ones(0), torch.ones(0))
 
 
 def test_every_route_keeps_the_guard(tmp_path):
@@ -102,7 +103,6 @@ def test_every_route_keeps_the_guard(tmp_path):
         lambda: program.specialize(n=1),
         lambda: function(weights, x.numpy()),
         lambda: sharded(x),
-        lambda: fxhlo.check(centred, *rows(4), dynamic_shapes=ROWS, more_inputs=[((x,), {})]),
     ):
         with pytest.raises(fxhlo.InputError, match=line_of(centred, 1)):
             call()

@@ -274,8 +274,7 @@ def test_a_custom_op_takes_a_decomposition_or_a_rule_and_can_be_a_composite():
         return x * weight + y, fxhlo.hlo.reduce_sum(x, axes)
 
     args = (torch.randn(2, 3).bfloat16(), torch.randn(2, 3).bfloat16())
-    with pytest.raises(fxhlo.UnsupportedError, match="composite_tests.blend"):
-        fxhlo.export(blended, args)
+    assert_matches_eager(blended, args)
     assert "xf32>" in assert_matches_eager(blended, args, options={"rules": {BLEND: blend_rule}}).text()
     options = {"decompositions": {blend: lambda x, y, w, axes: (x * w + y, x.sum(axes))}, "composites": [blend]}
     assert composites(assert_matches_eager(blended, args, options=options)) == [("composite_tests.blend.default", 2)]

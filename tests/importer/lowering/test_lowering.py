@@ -18,12 +18,12 @@ aten = torch.ops.aten
 
 @torch.library.custom_op("lowering_test::triple", mutates_args=())
 def triple(x: torch.Tensor) -> torch.Tensor:
-    return x * 3
+    return torch.from_numpy(x.detach().numpy() * 3)
 
 
 @torch.library.custom_op("lowering_test::halve", mutates_args=())
 def halve(x: torch.Tensor) -> torch.Tensor:
-    return x / 2
+    return torch.from_numpy(x.detach().numpy() / 2)
 
 
 @torch.library.custom_op("lowering_test::bump", mutates_args=["counter"])
@@ -75,8 +75,7 @@ def test_decomposition_of_an_op_that_writes():
         return counter * 2
 
     call = (torch.randn(2), torch.randn(3))
-    with pytest.raises(fxhlo.UnsupportedError, match="writes to an argument"):
-        fxhlo.export(model, call)
+    assert_matches_eager(model, call)
     table = {custom_ops.bump.default: lambda x, counter: counter.add_(x)}
     assert_matches_eager(model, call, options=dict(decompositions=table))
 
@@ -193,8 +192,3 @@ def test_forms_of_exported_program_carry_state_alike(form):
     for _ in range(2):
         assert_same(program(*args), model(*args))
     torch.testing.assert_close(program.weights, model.state_dict())
-
-
-def test_a_model_that_export_refuses():
-    with pytest.raises(fxhlo.UnsupportedError, match="torch.export cannot capture"):
-        fxhlo.export(lambda x: x if x.sum() > 0 else -x, (torch.ones(2),))

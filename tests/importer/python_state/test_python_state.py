@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import fxhlo
-from support import assert_matches_eager, assert_same
+from support import assert_matches_eager, assert_one_module_serves, assert_same
 from training_support import assert_gradients_match
 
 STEPS = 0
@@ -157,7 +157,7 @@ def test_what_no_later_call_depends_on_is_not_refused(build):
 @holding(state=0)
 def late_branch(self, x):
     self.state += 1
-    return x * 2 if self.state > 1000 else x
+    return x * 2 if self.state > 2 else x
 
 
 @holding(state=0)
@@ -218,7 +218,12 @@ def table_for_the_longest_call(self, x):
     return x * self.state[: x.shape[0], None]
 
 
-REFUSED = [late_branch, cosine_schedule, flag, starts_as_none, noise_drawn_once, counter_made_on_demand, history, seen]
+@pytest.mark.parametrize("build", [late_branch, cosine_schedule, flag])
+def test_state_that_python_needs_is_carried_too(build, tmp_path):
+    assert_one_module_serves(build(), calls(), tmp_path)
+
+
+REFUSED = [starts_as_none, noise_drawn_once, counter_made_on_demand, history, seen]
 
 
 def first_line(model):

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import fxhlo
 from fxhlo.runtime import caches
-from support import assert_matches_eager, assert_same
+from support import assert_matches_eager, assert_same, first_trace
 
 aten = torch.ops.aten
 
@@ -121,7 +121,7 @@ def test_a_guard_from_a_decomposition_is_enforced_and_the_callers_program_is_unt
 def test_what_tracing_assumed_about_size_one_is_checked(function):
     program = assert_matches_eager(function, (torch.randn(3),), (torch.randn(5),), dynamic_shapes=({0: Dim.AUTO},))
     with pytest.raises(fxhlo.InputError):
-        program(torch.ones(1))
+        first_trace(program)(torch.ones(1))
 
 
 def test_sizes_as_numbers():

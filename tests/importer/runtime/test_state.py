@@ -197,16 +197,6 @@ def test_state_in_a_list(written):
         assert_same(training(x)[0], model(x).detach())
 
 
-def test_assigning_to_data_is_refused():
-    class Clamps(nn.Linear):
-        def forward(self, x):
-            self.weight.data = self.weight.data.clamp(min=0)
-            return super().forward(x)
-
-    with pytest.raises(fxhlo.UnsupportedError, match=r"assigns to 0\.weight\.data"):
-        fxhlo.export(nn.Sequential(Clamps(2, 2)), (torch.ones(2),))
-
-
 def test_an_input_with_the_name_of_a_buffer():
     class Reads(Log):
         def forward(self, rows):

@@ -265,11 +265,9 @@ def test_an_error_in_the_backward_pass_names_the_forward_line():
         (lambda x, w: x * w, r"scalar loss.*shape \[3, 3\]"),
         (lambda x, w: ((x * w).sum(), x), "scalar loss.*a tuple"),
         (lambda x, w: x.sum(), "depends on no parameter"),
-        (lambda x, w: w.sum() if x.sum() > 0 else w.mean(), r"(?s)cannot be traced.*test_gradients.py.*x\.sum\(\) > 0"),
         (lambda x, w: checkpoint(lambda y: functional.dropout(y).sin(), w, use_reentrant=False).sum(), "checkpoint"),
-        (lambda x, w: torch.cond(x.sum() > 0, torch.sin, torch.cos, (w,)).sum(), "gradient of cond"),
         (lambda x, w: w.sum().backward() or w.sum(), r"calls backward\(\) itself"),
-        (lambda x, w: functional.embedding(x.long(), w, sparse=True).sum(), "gradient of w is sparse"),
+        (lambda x, w: functional.embedding(x.long(), w, sparse=True).sum(), "gradient is sparse"),
     ],
 )
 def test_refusals(function, message):
@@ -306,13 +304,3 @@ def test_the_caller_s_gradient_mode_does_not_matter():
     with torch.inference_mode():
         program = fxhlo.export_gradients(model, (x,))
     assert_same(program(x), eager_gradients(copy.deepcopy(model), (x,)))
-
-
-def test_a_branch_can_be_exported_after_its_gradient_was_refused():
-    class Branch(torch.nn.Module):
-        def forward(self, x):
-            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)).sum()
-
-    with pytest.raises(fxhlo.UnsupportedError, match="gradient of cond"):
-        fxhlo.export_gradients(Branch(), (torch.ones(2),))
-    assert fxhlo.export(Branch(), (torch.ones(2),))(torch.zeros(2)) == 2

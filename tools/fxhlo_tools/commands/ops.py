@@ -41,13 +41,15 @@ def _list_model(call: argparse.Namespace, terminal: Terminal) -> None:
     with terminal.tracing(f"Importing {call.model}"):
         import fxhlo
         from fxhlo.lowering import inventory
+        from fxhlo.options import Options
+        from fxhlo.pipeline import import_captured
 
-        exported = model.exported()
+        captured = model.captured(settings := Options(**options.from_call(call)))
         try:
-            fxhlo.import_program(exported, **options.from_call(call))
+            import_captured(captured, settings)
         except fxhlo.UnsupportedError as error:
             refusal = error
-    counts, kinds = inventory.of_program(exported)
+    counts, kinds = inventory.of_graph(captured.graph)
     refused = refusal.ops if refusal else ()
     rows = [
         (name, str(count), "UNSUPPORTED" if name in refused else kinds[name]) for name, count in counts.most_common()

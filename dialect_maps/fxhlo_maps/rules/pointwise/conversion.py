@@ -21,7 +21,7 @@ def same(x: Value) -> Value:
 
 @rule(aten.to, aten._to_copy, aten.type_as, prims.convert_element_type)
 def convert(x: Value, *target: Any, copy: bool = False, out: TensorType) -> Value:
-    return x.to(out.dtype)
+    return hlo.as_value(x, out.dtype)  # under `vmap`, a number can stand for a tensor
 
 
 @rule(aten.copy, promote="source")

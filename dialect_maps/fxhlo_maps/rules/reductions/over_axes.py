@@ -48,8 +48,8 @@ def mean(x: Value, axes: ReducedAxes, keepdim: bool = False, *, out: TensorType)
 
 
 def _require_elements(x: Value, axes: Sequence[int]) -> None:
-    for size in (x.shape[axis] for axis in axes if sizes.is_symbolic(x.shape[axis])):
-        hlo.require_at_least(size, 1, "an empty axis has no greatest or least element")
+    for axis in axes:
+        hlo.require_at_least(x.shape[axis], 1, "an empty axis has no greatest or least element")
 
 
 @rule(aten.amax, aten.max.default)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fxhlo
-from support import assert_matches_eager
+from support import assert_matches_eager, first_trace
 
 ROWS = {0: "rows"}
 
@@ -134,7 +134,7 @@ def test_squeezing_a_symbolic_size_that_was_one():
     calls = [(torch.randn(size),) for size in ((5, 3), (4, 2))]
     program = assert_matches_eager(lambda x: x[3::2].squeeze(0), *calls, dynamic_shapes=shapes)
     with pytest.raises(fxhlo.InputError):
-        program(torch.randn(6, 3))
+        first_trace(program)(torch.randn(6, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,4 +1,4 @@
-"""Records the ops of a forward and a backward pass, each with the module and the line that it comes from."""
+"""Records a model's ops, those of a backward pass too, each with the module and the line that it comes from."""
 
 import linecache
 from collections import Counter
@@ -25,19 +25,25 @@ aten = torch.ops.aten
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
-class JointRecorder(Recorder):
-    """Sits below autograd, so it sees what eager's kernels would see."""
+class ModelRecorder(Recorder):
+    """Sits below autograd, so it sees what eager's kernels would see. Where autograd is off, it sees composite ops."""
 
     supports_higher_order_operators = True  # so that they get here, to be refused by name
 
-    def __init__(self, tracer: Tracer, model: torch.nn.Module) -> None:
+    def __init__(self, tracer: Tracer, model: torch.nn.Module, has_autograd: bool) -> None:
         super().__init__(tracer)
+        self.has_autograd = has_autograd
         self.sources: dict[Node, Source] = {}
         self._fakes: dict[int, torch.Tensor] = {}
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._module_calls: dict[FrameType, tuple[str, tuple[str, str]] | None] = {}
         self._call_counts: Counter[str] = Counter()
         self._forward_meta: dict[int, dict[str, Any]] = {}
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether the ops that come now are in the graph already."""
+        return False
 
     def stand_in(self, source: Source) -> Any:
         """Add a placeholder, and give the fake tensor or the number that the model is to see for it."""
@@ -77,14 +83,12 @@ class JointRecorder(Recorder):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not schemas.has_schema(op):
-            raise UnsupportedError(
-                f"the gradient of {op.__name__} cannot be imported; use torch.where or a Python loop"
-            )
+            raise UnsupportedError(f"{op.__name__} cannot be traced here; use torch.where or a Python loop")
         if op in _LITERALS:  # it may lie in a NumPy array, which can change
             with autograd.unset_fake_temporarily():
                 args = (args[0].clone(),)
         else:
-            args, kwargs = map_leaves(self._without_data, (args, kwargs))
+            args, kwargs = map_leaves(self.without_data, (args, kwargs))
         if _draws(op) and autograd.step_being_differentiated() is not None:
             raise UnsupportedError(
                 f"the backward pass draws random numbers ({op}), as gradient checkpointing does to repeat a dropout. "
@@ -92,13 +96,13 @@ class JointRecorder(Recorder):
             )
         return super().__torch_dispatch__(op, types, args, kwargs)
 
-    def _without_data(self, leaf: Any) -> Any:
+    def without_data(self, leaf: Any) -> Any:
         """A tensor that the model finds outside itself, in a global or a closure, becomes a constant."""
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, internals.FakeTensor):
             return leaf
         if storage.identity(leaf) not in self._fakes:
             return self.stand_in(Source(f"constant{len(self.sources)}", Role.CONSTANT, leaf))
-        if leaf.requires_grad:
+        if leaf.requires_grad and self.has_autograd:
             source = next(source for source in self.sources.values() if source.example is leaf)
             if source.role is Role.PARAMETER:
                 raise UnsupportedError(
@@ -108,8 +112,10 @@ class JointRecorder(Recorder):
 
     def keep_whole(self, op: Op, *args: Any, **kwargs: Any) -> Any:
         """Run a composite op's parts, for autograd to see, but let the graph take its result from the op itself."""
+        if self.is_replaying:
+            return op.decompose(*args, **kwargs)
         last = next(iter(reversed(self.graph.nodes)))
-        references = map_leaves(self.reference, map_leaves(self._without_data, (args, kwargs)))
+        references = map_leaves(self.reference, map_leaves(self.without_data, (args, kwargs)))
         result = op.decompose(*args, **kwargs)
         draws = any(_draws(node.target) for node in _nodes_after(last))
         if draws or schemas.writes(op) or schemas.updates_statistics(op, args, kwargs):

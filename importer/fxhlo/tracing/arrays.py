@@ -1,0 +1,196 @@
+"""NumPy inside a model. An array that comes from a tensor stays one, and `torch._numpy` supplies the ops.
+
+Its functions are not NumPy's in every case. So each call is first rehearsed on both, with made-up values.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters import torch_numpy, tracing
+from fxhlo.adapters.patching import intercepted
+from fxhlo.capture.graphs import leaves
+from fxhlo.tracing.questions import Questions
+from fxhlo_maps import hlo
+from fxhlo_maps.errors import UnsupportedError
+
+MAKERS = (np.array, np.asarray)  # which hand no call over to their arguments
+
+
+class Array(np.lib.mixins.NDArrayOperatorsMixin):
+    def __init__(self, tensor: torch.Tensor, paths: Questions) -> None:
+        self.tensor, self._paths = tensor, paths
+
+    shape = property(lambda self: tuple(self.tensor.shape))
+    ndim = property(lambda self: self.tensor.dim())
+    size = property(lambda self: self.tensor.numel())
+    dtype = property(lambda self: np.dtype(hlo.numpy_dtype(self.tensor.dtype)))
+    T = property(lambda self: self.transpose())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            raise AttributeError(name)
+        if name in ("item", "tolist"):
+            return getattr(self.tensor, name)
+
+        def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+            return getattr(array, name)(*args, **kwargs)
+
+        return lambda *args, **kwargs: _call(self._paths, name, method, method, (self, *args), kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _call(self._paths, "indexing", operator.getitem, operator.getitem, (self, index), {})
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _call(self._paths, "indexing", operator.setitem, operator.setitem, (self, index, value), {})
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __iter__(self) -> Iterator["Array"]:
+        return (Array(row, self._paths) for row in self.tensor)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __index__(self) -> int:
+        return operator.index(self.tensor)
+
+    def __int__(self) -> int:
+        return int(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.tensor)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        name = f"{function.__module__}.{function.__name__}"
+        return _call(self._paths, name, function, _in_torch(name), args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, out: Any = (), **kwargs: Any) -> Any:
+        name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        result = _call(self._paths, name, getattr(ufunc, method), _in_torch(name), args, kwargs)
+        if not out:
+            return result
+        if len(out) > 1 or type(out[0]) is not Array:
+            raise UnsupportedError("it writes a tensor's values into a real NumPy array. Use a tensor")
+        out[0].tensor.copy_(result.tensor)
+        return out[0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        paths, recorder = self._paths, self._paths.recorder
+        if not recorder.is_fixed(self.tensor):
+            paths.keep_symbolic()
+            raise UnsupportedError("it needs a tensor's values as a real NumPy array. Use the same function of torch")
+        fixed = recorder.once("array", lambda: paths.constants.value(recorder.reference(self.tensor)))
+        with tracing.in_eager():
+            return np.array(fixed.numpy(), dtype)
+
+
+@contextlib.contextmanager
+def allowed(paths: Questions) -> Iterator[None]:
+    def numpy(original: Any, x: torch.Tensor, *, force: bool = False) -> Array:
+        return Array(x.detach(), paths)
+
+    def values(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> np.ndarray:
+        return Array(x.detach(), paths).__array__(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(intercepted(internals.FakeTensor, "numpy", numpy))
+        undo.enter_context(intercepted(internals.FakeTensor, "__array__", values))
+        for name in ("from_numpy", "as_tensor", "tensor"):
+            undo.enter_context(intercepted(torch, name, functools.partial(_to_tensor, name)))
+        yield
+
+
+def _to_tensor(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    if not (args and type(args[0]) is Array):
+        return original(*args, **kwargs)
+    tensor = torch.as_tensor(args[0].tensor, dtype=kwargs.get("dtype"))
+    return tensor.clone().requires_grad_(kwargs.get("requires_grad", False)) if name == "tensor" else tensor
+
+
+def made(paths: Questions, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `np.array` and `np.asarray`."""
+    if not any(isinstance(leaf, (Array, *internals.TRACED)) for leaf in leaves(args)):
+        return function(*args, **kwargs)
+    args = _mapped(lambda x: Array(x.detach(), paths) if isinstance(x, torch.Tensor) else x, args)
+    return _call(paths, function.__name__, function, _in_torch(f"numpy.{function.__name__}"), args, kwargs)
+
+
+def _in_torch(name: str) -> Callable[..., Any]:
+    try:
+        return operator.attrgetter(name.removeprefix("numpy."))(torch_numpy.functions())
+    except AttributeError:
+        raise UnsupportedError(f"{name} cannot be traced. Use the same function of torch") from None
+
+
+def _call(paths: Questions, name: str, numpys: Any, torchs: Any, args: Any, kwargs: Any) -> Any:
+    def run(call: Any, dtype: torch.dtype | None) -> Any:
+        """With the operands that are not masks or indices in this dtype."""
+        wide = [x for x in leaves(call) if isinstance(x, torch.Tensor) and x.dtype != torch.bool]
+        is_cast = {*map(id, wide or leaves(call))} if dtype else set()
+        given = _mapped(
+            lambda x: torch_numpy.Array(x.to(dtype) if id(x) in is_cast else x) if isinstance(x, torch.Tensor) else x,
+            call,
+        )
+        with torch_numpy.as_numpy():
+            results = torchs(*given[0], **given[1])
+        tensors = _mapped(lambda x: x.tensor if isinstance(x, torch_numpy.Array) else x, results)
+        return tensors.to(dtype) if dtype and isinstance(tensors, torch.Tensor) else tensors
+
+    def as_tensor(x: Any) -> Any:
+        return x.tensor if type(x) is Array else torch.as_tensor(x) if isinstance(x, np.ndarray | np.generic) else x
+
+    dtype = _rehearsed(name, numpys, run, (args, kwargs))
+    results = run(_mapped(as_tensor, (args, kwargs)), dtype)
+    return _mapped(lambda x: Array(x, paths) if isinstance(x, torch.Tensor) else x, results)
+
+
+def _rehearsed(name: str, numpys: Any, run: Callable[..., Any], call: Any) -> torch.dtype | None:
+    """The dtype, if any, that torch needs its operands in to give NumPy's results."""
+    generator = np.random.default_rng(0)
+
+    def made_up(x: Any) -> Any:
+        if type(x) is not Array:
+            return _typical(x) if isinstance(x, internals.SYMBOLIC) else x
+        shape = [*map(_typical, x.shape)]
+        # An index of 0 or 1 fits nearly any axis, and large bytes show an overflow.
+        values = generator.uniform(0.1, 2 if x.dtype.itemsize > 1 or x.dtype == bool else 127, shape)
+        return np.asarray(values > 1 if x.dtype == bool else values).astype(x.dtype)
+
+    def copies(convert: Callable[[np.ndarray], Any]) -> Any:
+        return _mapped(lambda x: convert(np.array(x)) if isinstance(x, np.ndarray | np.generic) else x, arrays)
+
+    arrays = _mapped(made_up, call)
+    with tracing.in_eager(), np.errstate(all="ignore"):
+        try:
+            args, kwargs = copies(np.asarray)
+            expected = [torch.from_numpy(np.array(x)) for x in leaves(numpys(*args, **kwargs)) if x is not None]
+        except (ValueError, IndexError, np.linalg.LinAlgError):
+            return None  # the made-up values do not suit it
+        for dtype in (None, *(x.dtype for x in expected[:1])):
+            with contextlib.suppress(AssertionError, RuntimeError, TypeError):
+                found = [torch.as_tensor(x) for x in leaves(run(copies(torch.from_numpy), dtype)) if x is not None]
+                torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
+                return dtype
+    raise UnsupportedError(f"torch's ops for {name} give other results than NumPy's here. Use a function of torch")
+
+
+def _typical(size: Any) -> Any:
+    example = internals.example_value(size)
+    return 2 if example is None else example
+
+
+def _mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Slices and named tuples keep their kinds."""
+    if isinstance(nest, slice):
+        return slice(*(_mapped(function, each) for each in (nest.start, nest.stop, nest.step)))
+    if isinstance(nest, list | tuple):
+        return (list if isinstance(nest, list) else tuple)(_mapped(function, each) for each in nest)
+    return {key: _mapped(function, x) for key, x in nest.items()} if isinstance(nest, dict) else function(nest)

@@ -1,0 +1,69 @@
+"""What the attempts so far have taught about how to trace a model. Each lesson starts the trace again."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+
+class Site(NamedTuple):
+    """Code at whose end the paths through it join again."""
+
+    kind: str  # "statement", "loop", "function", "module", "op" or "call"; or what a function rewrites: "numbers", "is"
+    owner: Any  # a file, a class of modules, or the name of what is called
+    line: int = 0
+    column: int = 0
+
+
+MODEL = Site("call", "the model")
+
+
+class Again(BaseException):
+    """No model catches this, as some do every `Exception`."""
+
+
+@dataclass
+class Plan:
+    has_autograd: bool = False  # without it, composite ops stay whole
+    is_single: bool = False  # whether only the example's path is followed
+    has_symbolic_flags: bool = True  # not if the model has an `is True` that cannot be rewritten
+    sites: set[Site] = field(default_factory=set)
+    dropped: set[Site] = field(default_factory=set)  # where paths do not join, so that the code around them has to
+    pinned: set[Site] = field(default_factory=set)  # where there are too many, so that only the example's is followed
+    carried: defaultdict[Site, set[str]] = field(default_factory=lambda: defaultdict(set))  # by each loop
+    with_numbers: set[Site] = field(default_factory=set)  # where Python numbers were joined
+
+    def add(self, site: Site) -> NoReturn:
+        self.sites.add(site)
+        raise Again
+
+    def drop(self, site: Site) -> NoReturn:
+        if site.kind == "call":
+            self.pin(site)
+        self.sites.discard(site)
+        self.dropped.add(site)
+        self.with_numbers.discard(site)
+        raise Again
+
+    def pin(self, site: Site) -> NoReturn:
+        if site in self.pinned:
+            self.is_single = True
+        self.pinned.add(site)
+        self.with_numbers.discard(site)
+        raise Again
+
+    def use_autograd(self) -> NoReturn:
+        self.has_autograd = True
+        raise Again
+
+    def retreat(self) -> bool:
+        """After a failure, follow fewer paths, since the model may have met a symbol where it needs a number."""
+        if self.is_single or not (self.sites or self.with_numbers):
+            return False
+        if doubtful := self.with_numbers - self.pinned - self.dropped:
+            self.pinned |= {site for site in doubtful if site.kind == "call"}
+            self.dropped |= doubtful
+            self.sites -= doubtful
+        else:
+            self.is_single = True
+        self.with_numbers.clear()
+        return True

@@ -1,0 +1,341 @@
+"""Rewrites a model's functions for one trace, so that a statement, a loop or a whole body can run once for each path.
+
+Only Python itself can set a function's variables. Code without source is not rewritten, and its paths join further out.
+"""
+
+import ast
+import contextlib
+import copy
+import dis
+import functools
+import itertools
+import linecache
+import re
+from collections.abc import Collection, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from fxhlo.adapters.patching import with_constant
+from fxhlo.adapters.tracing import FLOAT_FUNCTIONS
+from fxhlo.python_state.snapshot import nested_in
+from fxhlo.tracing.plan import Site
+
+_HELPER = "<fxhlo's helper>"  # a constant in the new code, until the object itself takes its place
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_LOOPS = (ast.For, ast.While)
+_TESTS_OF_BINDING = {"locals", "eval", "exec", "NameError", "UnboundLocalError"}
+_REPORTS = re.compile(r"\b(print|log\w*|warn\w*|info|debug|error|write)$")
+_CONVERSIONS = {*"int float len range min max isnan isinf isfinite array asarray".split(), *FLOAT_FUNCTIONS}
+
+_REGION = """
+{name} = {helper!r}.{kind}({site!r}, {stored!r}, {loaded!r})
+while True:
+    {name}_again = {name}.again()
+    ASSIGN
+    if not {name}_again:
+        break
+    with {name}:
+        BODY
+"""
+
+
+@functools.lru_cache(64)
+def _parsed(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _tree_of(file: str) -> ast.Module | None:
+    return _parsed("".join(linecache.getlines(file)))
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
+
+
+def _definition(frame: FrameType) -> ast.FunctionDef | None:
+    code, tree = frame.f_code, _tree_of(frame.f_code.co_filename)
+    return _definitions(tree).get((code.co_name, code.co_firstlineno)) if tree else None
+
+
+@functools.lru_cache(64)
+def _definitions(tree: ast.Module) -> dict[tuple[str, int], ast.FunctionDef]:
+    return {(each.name, _first_line(each)): each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)}
+
+
+def _own(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
+    """These and all inside them, less what lies inside one of the `stop` kinds."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, stop):
+            yield from _own(ast.iter_child_nodes(node), stop)
+
+
+def _has(nodes: Iterable[ast.AST], kinds: Any, stop: tuple[type, ...] = _SCOPES) -> bool:
+    return any(isinstance(node, kinds) for node in _own(nodes, stop))
+
+
+def _jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Each `break` and `continue` of a loop that lies around these."""
+    for node in _own(nodes, _SCOPES + _LOOPS):
+        if isinstance(node, ast.Break | ast.Continue):
+            yield node
+        elif isinstance(node, _LOOPS):
+            yield from _jumps(node.orelse)
+
+
+def _statements_at(function: ast.FunctionDef, line: int) -> list[ast.stmt]:
+    """Innermost first."""
+    statements = (node for node in _own(function.body) if isinstance(node, ast.stmt))
+    return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)][::-1]
+
+
+def sites_at(frame: FrameType) -> Iterator[Site]:
+    """The pieces of code around where a frame is that no jump leaves but at their end, smallest first."""
+    function, file = _definition(frame), frame.f_code.co_filename
+    if function is None or not _can_run_again(function):
+        return
+    for node in _statements_at(function, frame.f_lineno):
+        if _has([node], ast.Return):
+            break
+        if isinstance(node, _LOOPS) and not node.orelse:
+            yield Site("loop", file, node.lineno, node.col_offset)
+        if not any(_jumps([node])):
+            yield Site("statement", file, node.lineno, node.col_offset)
+    yield Site("function", file, function.lineno, function.col_offset)
+
+
+@functools.lru_cache(1024)
+def _can_run_again(function: ast.FunctionDef) -> bool:
+    def catches_all(node: ast.AST) -> bool:
+        return isinstance(node, ast.ExceptHandler) and "BaseException" in ast.unparse(
+            node.type or ast.Name("BaseException")
+        )
+
+    is_mangled = any(name.startswith("__") and not name.endswith("__") for name in _stored(function.body))
+    reaches_out = _has(function.body, (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal, ast.Match))
+    tests_binding = not _TESTS_OF_BINDING.isdisjoint(_loaded(function.body))
+    return not (is_mangled or reaches_out or tests_binding or any(map(catches_all, _own(function.body))))
+
+
+def catches(frame: FrameType) -> bool:
+    """Whether a frame is inside a `try` that has handlers."""
+    function, line = _definition(frame), frame.f_lineno
+    tries = [node for node in _statements_at(function, line) if isinstance(node, ast.Try)] if function else []
+    return any(node.handlers and line < node.handlers[0].lineno for node in tries)
+
+
+def only_reports(frame: FrameType) -> bool:
+    """Whether the statement that a frame is at raises, prints or logs."""
+    function = _definition(frame)
+    for node in _statements_at(function, frame.f_lineno)[:1] if function else ():
+        callee = ast.unparse(node.value.func) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ""
+        return isinstance(node, ast.Raise | ast.Assert) or bool(_REPORTS.search(callee))
+    return False
+
+
+def identity_sites(functions: Iterable[FunctionType]) -> Iterator[Site]:
+    """Those of them that have an `is` with anything but None."""
+    for code in (function.__code__ for function in functions if identity_tests(function.__code__)):
+        tree = _tree_of(code.co_filename)
+        if node := tree and _definitions(tree).get((code.co_name, code.co_firstlineno)):
+            yield Site("is", code.co_filename, node.lineno, node.col_offset)
+
+
+@functools.lru_cache(8192)
+def identity_tests(code: CodeType) -> list[Any]:
+    """The instruction before each."""
+    pairs = (pair for each in nested_in(code) for pair in itertools.pairwise(dis.get_instructions(each)))
+    return [a for a, b in pairs if b.opname == "IS_OP" and (a.opname, a.argval) != ("LOAD_CONST", None)]
+
+
+def conversion_at(frame: FrameType) -> Site | None:
+    """The function of a frame, if the line that it is at calls `int`, `len` or one of their kin."""
+    function = _definition(frame)
+    calls: Any = filter(_is_conversion, _own(function.body)) if function else ()
+    if function and any(call.lineno <= frame.f_lineno <= call.end_lineno for call in calls):
+        return Site("numbers", frame.f_code.co_filename, function.lineno, function.col_offset)
+    return None
+
+
+def _is_conversion(node: ast.AST) -> bool:
+    callee = node.func if isinstance(node, ast.Call) else None
+    return getattr(callee, "id", getattr(callee, "attr", None)) in _CONVERSIONS
+
+
+def _stored(nodes: Iterable[ast.AST]) -> list[str]:
+    names: set[Any] = set()
+    for node in _own(nodes, _SCOPES + _COMPREHENSIONS):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, _COMPREHENSIONS):
+            names |= {each.target.id for each in ast.walk(node) if isinstance(each, ast.NamedExpr)}
+    return sorted(names - {None})
+
+
+def _loaded(nodes: Iterable[ast.AST]) -> list[str]:
+    return sorted({each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)})
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, sites: Collection[Site]) -> None:
+        self.sites = {(site.kind, site.line, site.column): site for site in sites}
+        self.self_names: list[list[str]] = [[]]  # `super()` reads the first parameter without naming it
+
+    def _site(self, kind: str, node: ast.AST) -> Site | None:
+        return self.sites.get((kind, getattr(node, "lineno", 0), getattr(node, "col_offset", 0)))
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.FunctionDef):
+            return self._function(node)
+        if not isinstance(node, ast.stmt):
+            return self.generic_visit(node)
+        names = _stored([node]), _loaded([node])
+        loop, statement = self._site("loop", node), self._site("statement", node)
+        node = self.generic_visit(node)
+        block = self._loop(loop, node, *names) if loop else [node]
+        return self._region(statement, node, block, *names) if statement else block
+
+    def _function(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        names = _stored(node.body), _loaded(node.body)
+        for call in filter(_is_conversion, [*ast.walk(node)]) if self._site("numbers", node) else ():
+            call.func = _located(_expression(f"{_HELPER!r}.symbolic(CALLEE)", CALLEE=call.func), call.func)  # type: ignore[attr-defined]
+        for test in filter(_is_identity_test, [*ast.walk(node)]) if self._site("is", node) else ():
+            _become_call(test)
+        self.self_names.append([each.arg for each in (*node.args.posonlyargs, *node.args.args)[:1]])
+        self.generic_visit(node)
+        if site := self._site("function", node):
+            name = _name_of(site)
+            for jump in [each for each in _own(node.body) if isinstance(each, ast.Return)]:
+                _become_raise(jump, _expression(f"{name}.returning(VALUE)", VALUE=jump.value or ast.Constant(None)))
+            node.body = self._region(site, node.body[0], node.body, *names)
+            node.body.append(_located(ast.parse(f"return {name}.result").body[0], node.body[0]))
+        self.self_names.pop()
+        return node
+
+    def _loop(self, site: Site, node: Any, stored: list[str], loaded: list[str]) -> list[ast.stmt]:
+        name = _name_of(site)
+        for jump in [*_jumps(node.body)]:
+            _become_raise(jump, _expression(f"{name}.leaving({isinstance(jump, ast.Continue)})"))
+        head: list[Any] = ast.parse(f"{name}.begin()").body
+        if isinstance(node, ast.For):
+            head.append(ast.Assign([node.target], _expression(f"{name}.item()")))
+        else:
+            head.append(ast.If(node.test, [ast.Pass()], [ast.Raise(_expression(f"{name}.leaving(False)"))]))
+        block = self._region(site, node, [*(_located(each, node) for each in head), *node.body], stored, loaded)
+        if isinstance(node, ast.For):
+            call = _expression(f"{name}.over(ITEMS, {isinstance(node.iter, ast.Call)})", ITEMS=node.iter)
+            block.insert(1, _located(ast.Expr(call), node))
+        return block
+
+    def _region(
+        self, site: Site, at: ast.stmt, body: list[ast.stmt], stored: list[str], loaded: list[str]
+    ) -> list[Any]:
+        name, kind, loaded = _name_of(site), "loop" if site.kind == "loop" else "block", [*loaded, *self.self_names[-1]]
+        block = ast.parse(
+            _REGION.format(name=name, helper=_HELPER, kind=kind, site=tuple(site), stored=stored, loaded=loaded)
+        ).body
+        lines = [f"{each} = {name}.get({each!r})\nif {each} is {name}: del {each}" for each in stored]
+        loop: Any = block[1]
+        loop.body[1:2] = ast.parse("\n".join(lines)).body
+        for each in block:
+            _located(each, at)
+        loop.body[-1].body = body
+        return block
+
+
+def _name_of(site: Site) -> str:
+    return f"_fxhlo_{site.kind}_{site.line}_{site.column}"
+
+
+def _expression(source: str, **parts: ast.expr) -> Any:
+    call: Any = ast.parse(source, mode="eval").body
+    call.args = [parts.get(getattr(each, "id", ""), each) for each in call.args]
+    return call
+
+
+def _located(node: Any, like: Any) -> Any:
+    """New code takes the first line of what it stands for. The model's own parts keep theirs."""
+    each: Any
+    for each in ast.walk(node):
+        if "lineno" in each._attributes and not hasattr(each, "is_models"):
+            each.lineno = each.end_lineno = like.lineno
+            each.col_offset = each.end_col_offset = like.col_offset
+            each.is_models = True
+    return node
+
+
+def _become_raise(jump: Any, error: ast.expr) -> None:
+    jump.__class__, jump.exc, jump.cause = ast.Raise, _located(error, jump), None
+
+
+def _is_identity_test(node: Any) -> bool:
+    is_single = isinstance(node, ast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot)
+    return is_single and getattr(node.comparators[0], "value", ...) is not None
+
+
+def _become_call(test: Any) -> None:
+    """`a is b` becomes `helper.identical(a, b) is True`."""
+    call = _expression(f"{_HELPER!r}.identical(A, B)", A=test.left, B=test.comparators[0])
+    test.left, test.comparators = _located(call, test), [_located(ast.Constant(True), test)]
+
+
+def _steps(code: CodeType) -> list[Any]:
+    """Equal for code from one source, whether it was compiled with its whole file or, as a notebook does, by itself."""
+    steps = [step for each in nested_in(code) for step in dis.get_instructions(each)]
+    return [
+        (step.opname.replace("METHOD", "ATTR"), repr(step.argval) * _is_telling(step))
+        for step in steps
+        if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")
+    ]
+
+
+def _is_telling(step: dis.Instruction) -> bool:
+    return step.opcode not in dis.hasjrel and not isinstance(step.argval, CodeType | frozenset)
+
+
+def _compiled(tree: ast.Module, file: str) -> dict[tuple[str, int], CodeType]:
+    codes = nested_in(compile(tree, file, "exec", dont_inherit=True))
+    return {(code.co_name, code.co_firstlineno): code for code in codes}
+
+
+@functools.lru_cache(64)
+def _versions(tree: ast.Module, file: str, sites: frozenset[Site]) -> dict[tuple[str, int], tuple[CodeType, CodeType]]:
+    """The code of each function that holds one of these sites: as it is in the file, and rewritten."""
+    lines = [site.line for site in sites]
+    holding = {
+        key: node
+        for key, node in _definitions(tree).items()
+        if any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
+    }
+    new = copy.deepcopy(tree)
+    for node in ast.walk(new):
+        node.is_models = True  # type: ignore[attr-defined]
+    old, new_codes = _compiled(tree, file), _compiled(_Rewriter(sites).visit(new), file)
+    return {key: (old[key], new_codes[key]) for key in holding.keys() & old.keys() & new_codes.keys()}
+
+
+@contextlib.contextmanager
+def rewritten(functions: Iterable[FunctionType], sites: Collection[Site], helper: Any) -> Iterator[list[FunctionType]]:
+    """Gives those that are left as they are, such as one whose file has changed since it was loaded."""
+    left = []
+    with contextlib.ExitStack() as undo:
+        for function in functions:
+            code = function.__code__
+            own = frozenset(site for site in sites if site.owner == code.co_filename)
+            tree = _tree_of(code.co_filename) if own else None
+            versions = _versions(tree, code.co_filename, own) if tree else {}
+            old, new = versions.get((code.co_name, code.co_firstlineno), (None, None))
+            if old and new and new.co_freevars == code.co_freevars and _steps(old) == _steps(code):
+                undo.callback(setattr, function, "__code__", code)
+                function.__code__ = with_constant(new, _HELPER, helper)
+            else:
+                left.append(function)
+        yield left

@@ -1,0 +1,105 @@
+"""A program that has its model traces it again for a call that its module does not hold for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import fxhlo
+from support import assert_matches_eager, assert_one_module_serves, assert_same
+
+BATCHES = [(torch.randn(rows, 3),) for rows in (4, 7, 1, 4)]
+BATCH = [{0: "batch"}]
+
+
+def test_len_int_and_float_of_a_size_stay_dynamic(tmp_path):
+    def spread(x):
+        return x.view(len(x), -1)[: int(x.shape[0] * 0.5) + 1].sum(0) / float(x.shape[0])
+
+    assert_one_module_serves(spread, BATCHES[:2], tmp_path, dynamic_shapes=BATCH)
+
+
+def test_composite_ops_that_torch_would_fix_a_size_for(tmp_path):
+    def pooled(x):
+        return F.max_pool1d(x.T, 2), torch.einsum("bi,ij,bj->b", x, torch.ones(3, 3), x)
+
+    assert_one_module_serves(pooled, BATCHES[:2], tmp_path, dynamic_shapes=BATCH)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_an_example_of_size_0_or_1_on_a_dynamic_axis(rows, tmp_path):
+    assert_one_module_serves(nn.Linear(3, 2), [(torch.randn(rows, 3),), *BATCHES], tmp_path, dynamic_shapes=BATCH)
+
+
+def by_rows(x):
+    return torch.stack([x[row] * row for row in range(x.shape[0])])
+
+
+def test_a_size_that_python_needs_is_traced_for_each_value(tmp_path):
+    with pytest.warns(
+        UserWarning, match=f"batch as a Python number at test_retracing.py:{by_rows.__code__.co_firstlineno + 1}"
+    ):
+        program = assert_matches_eager(by_rows, *BATCHES, dynamic_shapes=BATCH)
+    program.save(tmp_path)
+    with pytest.raises(fxhlo.InputError, match="needs batch == 4.*test_retracing.py"):
+        fxhlo.load(tmp_path)(*BATCHES[1])
+
+
+def test_a_guard_on_a_size():
+    def windows(x):
+        return F.pad(x, (0, -x.shape[1] % 4)).view(x.shape[0], -1, 4).sum(-1) if x.shape[1] > 2 else x
+
+    assert_matches_eager(windows, *[(torch.randn(2, n),) for n in (9, 8, 2, 1, 9)], dynamic_shapes=[{1: "n"}])
+
+
+def test_what_was_not_declared_is_still_refused():
+    program = fxhlo.export(lambda x: x if x.shape[0] > 3 else -x, BATCHES[0], dynamic_shapes=[{0: Dim("n", max=8)}])
+    assert_same(program(x := torch.randn(2, 3)), -x)
+    for x in (torch.randn(9, 3), torch.randn(2, 4), torch.randn(2, 3).double()):
+        with pytest.raises(fxhlo.InputError):
+            program(x)
+
+
+class Tally(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("total", torch.zeros(3))
+        self.register_buffer("singles", torch.zeros(()))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.total += x.sum(0)
+        if x.shape[0] == 1:
+            self.singles += 1
+        return super().forward(x) + self.total * self.calls + self.singles
+
+
+def test_the_traces_share_state_and_weights(tmp_path):
+    model = Tally()
+    program = assert_matches_eager(model, *BATCHES, *BATCHES, dynamic_shapes=BATCH)
+    assert (program.weights["singles"], program.weights["calls"], model.calls, model.singles) == (2, 8, 0, 0)
+    program.save(tmp_path)
+    assert_same(fxhlo.load(tmp_path)(*BATCHES[0]), program(*BATCHES[0]))
+    program.reset()
+    model.weight.data += 1
+    assert_same(program(*BATCHES[2]), model(*BATCHES[2]))
+
+
+def test_numbers_from_data_that_shape_the_model():
+    def grid(x, sides):
+        rows, columns = sides.tolist()
+        return torch.stack([x.view(rows, columns)[row].sum() for row in range(rows)])
+
+    assert_matches_eager(grid, *[(torch.randn(12), torch.tensor(sides)) for sides in ([3, 4], [2, 6], [3, 4])])
+
+
+def test_a_call_that_eager_refuses_is_refused():
+    program = fxhlo.export(nn.Conv1d(1, 1, 5), (torch.randn(1, 1, 9),), dynamic_shapes=[{2: "n"}])
+    with pytest.raises(fxhlo.InputError, match="n = 3"):
+        program(torch.randn(1, 1, 3))
+
+
+def test_the_checker_traces_again_too():
+    assert fxhlo.check(Tally(), BATCHES[0], dynamic_shapes=BATCH, more_inputs=[(x, None) for x in BATCHES[1:]]).ok
