@@ -80,7 +80,7 @@ def _cropped_by_slice(pad: Any, x: Value, fill: Value) -> Value | None:
     """XLA's older emitters rely on the simplifier to take negative amounts out."""
     names = "edge_padding_low", "edge_padding_high", "interior_padding"
     low, high, interior = (list(pad.attributes[name]) for name in names)
-    if min((*low, *high), default=0) >= 0:
+    if min((*low, *high), default=0) >= 0 or not pad.result.type.has_static_shape:
         return None
     padded = hlo.pad(x, fill, [max(n, 0) for n in low], [max(n, 0) for n in high], interior)
     for axis, (before, size) in enumerate(zip(low, pad.result.type.shape)):
