@@ -50,7 +50,7 @@ def _pretrained(name: str, dtype: str | None, terminal: Terminal) -> Any:
             config = transformers.AutoConfig.from_pretrained(source, **options)
             for part in hub_inputs.with_parts(config):
                 if hasattr(part, "use_cache"):
-                    part.use_cache = False  # a cache object is not something that torch.export can return
+                    part.use_cache = False  # or each layer's keys and values would be results
             module, loading = _architecture(config).from_pretrained(
                 source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )
