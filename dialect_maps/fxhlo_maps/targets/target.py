@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch.fx import Graph
 
 from fxhlo_maps.schemas import Op
+from fxhlo_maps.targets.op_set import Ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,10 @@ class Target:
     custom_calls: Sequence[Op] = ()
     weights: Literal["arguments", "constants"] = "arguments"
     quantization: Literal["arithmetic", "types"] = "arithmetic"
+    # The StableHLO ops that the compiler has. With None it has them all.
+    ops: Ops | None = None
+    # Of every convolution. With None, each is emitted in whatever form is fastest.
+    layout: Literal["nchw", "nhwc"] | None = None
     # Each edits the graph that it is given, or returns another.
     passes: Sequence[Callable[[Graph], Graph | None]] = ()
     # Whether every 64-bit type becomes its 32-bit kin.

@@ -10,7 +10,8 @@ import torch
 from fxhlo_maps import schemas
 from fxhlo_maps.calling import Rule
 from fxhlo_maps.schemas import Op
-from fxhlo_maps.targets import TARGETS, Target
+from fxhlo_maps.targets import TARGETS, OpSet, Target
+from fxhlo_maps.targets.op_set import Ops
 
 _CHOICES = {"weights": ("arguments", "constants"), "quantization": ("arithmetic", "types")}
 _NO_TARGET = Target()
@@ -25,6 +26,8 @@ class Options:
     composites: Sequence[Any] = ()
     custom_calls: Sequence[Op] = ()
     quantization: Literal["arithmetic", "types"] | None = None
+    ops: Ops | None = None  # an `OpSet`, once it is checked
+    layout: Literal["nchw", "nhwc"] | None = None
     target: Target | str | None = None
     device: Any = None
     backend: Any = None
@@ -42,14 +45,21 @@ class Options:
         if not (isinstance(self.target, Target | None) or (isinstance(self.target, str) and self.target in TARGETS)):
             raise ValueError(f"target must be a fxhlo.Target or one of {', '.join(TARGETS)}, not {self.target!r}")
         for name, choices in _CHOICES.items():
-            choice = getattr(self.bundle, name) if getattr(self, name) is None else getattr(self, name)
-            if choice not in choices:
+            if (choice := self._chosen(name)) not in choices:
                 raise ValueError(f'{name} must be "{choices[0]}" or "{choices[1]}", not {choice!r}')
             object.__setattr__(self, name, choice)
+        ops, layout = (self._chosen(name) for name in ("ops", "layout"))
+        if layout not in (None, "nchw", "nhwc"):
+            raise ValueError(f'layout must be "nchw" or "nhwc", not {layout!r}')
+        object.__setattr__(self, "ops", None if ops is None else OpSet(ops))
+        object.__setattr__(self, "layout", layout)
         _check_tables(self)
         _check_tables(self.bundle)
         if not (isinstance(passes := self.bundle.passes, Sequence) and all(map(callable, passes))):
             raise TypeError(f"passes is a list of functions of a graph; got {passes!r}")
+
+    def _chosen(self, name: str) -> Any:
+        return getattr(self.bundle, name) if getattr(self, name) is None else getattr(self, name)
 
     @property
     def bundle(self) -> Target:
