@@ -134,7 +134,7 @@ def load(
     `device`, `backend` and `cache` are as for `export`.
     """
     chosen = backends.chosen_by(Options(device=device, backend=backend, cache=cache))
-    return Program(Runtime(archive.read(Path(folder)).lowered, chosen))
+    return Program(Runtime(archive.read(Path(folder)).modules[0], chosen))
 
 
 def _module(model: Any) -> torch.nn.Module:

@@ -12,16 +12,16 @@ from fxhlo_maps.errors import ArchiveError
 NAME = "manifest.json"
 FORMAT, TORCH_XLA_FORMAT = "fxhlo", "fxhlo-torch-xla"
 # Raise this with any change that an older reader would misread, and keep reading the older versions.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LARGEST_SIZE = 32 * 2**20
 DEEPEST_NESTING = 100
 
 
-def write(folder: Path, format: str, contents: Mapping[str, Any]) -> None:
-    """Call this last: it lists the files that are in the folder."""
+def write(folder: Path, format: str, contents: Mapping[str, Any], version: int = 2) -> None:
+    """Call this last: it lists the files that are in the folder. `version` is the oldest that has these contents."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     files = {path.relative_to(folder).as_posix(): _fingerprint(path) for path in paths}
-    manifest = {"format": format, "format_version": FORMAT_VERSION, "files": files, **contents}
+    manifest = {"format": format, "format_version": version, "files": files, **contents}
     _check_nesting(manifest)
     text = _laid_out(manifest | {"checksum": _checksum(manifest)})
     _check_size(len(text))
@@ -31,14 +31,18 @@ def write(folder: Path, format: str, contents: Mapping[str, Any]) -> None:
 def _laid_out(manifest: Mapping[str, Any]) -> bytes:
     """A line for each argument, weight or file."""
 
-    def section(value: Any) -> str:
-        if value and isinstance(value, list):
-            return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
-        if value and isinstance(value, dict):
-            return "{\n  " + ",\n  ".join(json.dumps({key: item})[1:-1] for key, item in value.items()) + "\n }"
-        return json.dumps(value)
+    def section(value: Any, levels: int, indent: str) -> str:
+        if not (value and levels and isinstance(value, list | dict)):
+            return json.dumps(value)
+        if isinstance(value, list):
+            lines, ends = [section(item, levels - 1, indent + " ") for item in value], "[]"
+        else:
+            depths = {key: 3 if value is manifest and key == "modules" else levels - 1 for key in value}
+            lines = [f"{json.dumps(key)}: {section(value[key], depths[key], indent + ' ')}" for key in value]
+            ends = "{}"
+        return ends[0] + ",".join(f"\n{indent} {line}" for line in lines) + f"\n{indent}{ends[1]}"
 
-    return ("{\n" + ",\n".join(f' "{key}": {section(value)}' for key, value in manifest.items()) + "\n}\n").encode()
+    return (section(manifest, 2, "") + "\n").encode()
 
 
 def peek(folder: Path) -> dict[str, Any]:

@@ -3,17 +3,27 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from fxhlo.backends.protocol import Backend
+from fxhlo.lowering import Lowered
 from fxhlo.lowering.weights import Weights
 from fxhlo.runtime.following import Follower, require_values
 from fxhlo.signature import Signature
 from fxhlo.signature.signature import RANDOM_STATE
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
+
+
+def joined_weights(modules: Sequence[Lowered]) -> Weights:
+    """Of modules in which one name means one tensor."""
+    weights = modules[0].weights
+    for other in (lowered.weights for lowered in modules[1:]):
+        tensors, holders = {**weights.tensors, **other.tensors, **weights.tensors}, {**weights.holders, **other.holders}
+        weights = replace(weights.joined(other), tensors=tensors, holders=holders)
+    return weights
 
 
 class Store:
@@ -32,6 +42,10 @@ class Store:
         self._weights, self._follower = weights, Follower(weights, self.slots, self.state, backend)
         self._waiting = {name: self.initial[name] for name in self.state}  # the state that is not on the back end yet
         self._arrays: dict[str, Any] = {}
+
+    @classmethod
+    def for_modules(cls, modules: Sequence[Lowered], backend: Backend) -> Self:
+        return cls(joined_weights(modules), [lowered.signature for lowered in modules], backend)
 
     def admit(self, weights: Weights, signature: Signature) -> None:
         """Hold another module's stored arguments too. Those that are here already keep their values."""

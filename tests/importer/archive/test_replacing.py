@@ -110,7 +110,7 @@ def test_a_disk_that_proves_full_only_when_flushed_leaves_the_old_folder(linear,
         ("notes.txt", "mine"),
         ("weights.safetensors", "mine"),
         ("manifest.json", '{"name": "a web app"}'),
-        ("manifest.json", '{"format": "fxhlo", "format_version": 3, "files": {}}'),
+        ("manifest.json", '{"format": "fxhlo", "format_version": 99, "files": {}}'),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_alone(linear, tmp_path, file, text):

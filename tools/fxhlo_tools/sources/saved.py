@@ -52,11 +52,11 @@ def load(call: argparse.Namespace, terminal: Terminal, **given: Any) -> tuple["f
         from fxhlo.runtime import Runtime
 
         try:
-            lowered, sample = folder.read(Path(call.model))
+            saved = folder.read(Path(call.model))
             chosen = fxhlo.backends.chosen_by(Options(**options.from_call(call) | given))
-            program = fxhlo.Program(Runtime(lowered, chosen))
+            program = fxhlo.Program(Runtime(saved.modules[0], chosen))
             if sizes := {str(name): size for given in call.size for name, size in given.items()}:
                 return program.specialize(**sizes), None
         except (fxhlo.ArchiveError, fxhlo.InputError) as error:
             raise UsageError(str(error)) from error
-    return program, sample
+    return program, saved.sample
