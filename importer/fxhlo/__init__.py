@@ -7,7 +7,7 @@ from fxhlo.checking.report import Report
 from fxhlo.options import rule
 from fxhlo.program import Program
 from fxhlo_maps.errors import ArchiveError, Error, InputError, UnsupportedError
-from fxhlo_maps.targets import Target
+from fxhlo_maps.targets import Target, read_ops
 
 __all__ = [
     "ArchiveError",
@@ -27,6 +27,7 @@ __all__ = [
     "import_graph",
     "import_program",
     "load",
+    "read_ops",
     "rule",
     "testing",
 ]
