@@ -33,7 +33,7 @@ def is_dump(path: Path) -> bool:
     """Our modules label their results, and torch-mlir's are in its own dialect."""
     head = _head(path)
     if re.search(rb"^module\b|func\.func\b", head, re.MULTILINE):
-        return bool(re.match(rb"(#.*\n)*module\b", head) and re.search(rb"@main\(.*(fxhlo\.role = |!torch\.)", head))
+        return bool(re.match(rb"(#.*\n)*module\b", head) and re.search(rb"fxhlo\.role = |@main\(.*!torch\.", head))
     # Named as a dump, and neither a checkpoint nor a module of the user's own.
     return path.resolve().suffix.lower() == ".mlir" and head.isascii() and b"\0" not in head
 

@@ -1,6 +1,7 @@
 """A module as text, and as a portable artifact for a version of StableHLO."""
 
 import re
+import textwrap
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -12,11 +13,36 @@ from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo.builder import new_context, run_passes
 
 LARGEST_SHOWN_CONSTANT = 256
+_FUNCTION = re.compile(r"^( *)func\.func .*", re.MULTILINE)
+_LONG_RETURN = re.compile(r"^( *)return %[^\"\n]{120,}$", re.MULTILINE)
+_PUNCTUATION = re.compile(r'"(?:[^"\\]|\\.)*"|->|, |\(\)|[][(){}<>]')
 
 
 def text(module: Any, locations: bool = False, elide: bool = False) -> str:
     limit = LARGEST_SHOWN_CONSTANT if elide else None
-    return module.operation.get_asm(large_elements_limit=limit, enable_debug_info=locations, assume_verified=True)
+    asm = module.operation.get_asm(large_elements_limit=limit, enable_debug_info=locations, assume_verified=True)
+    return _LONG_RETURN.sub(_wrapped_return, _FUNCTION.sub(_wrapped_signature, asm))
+
+
+def _wrapped_signature(line: re.Match[str]) -> str:
+    """One argument or result on a line, where MLIR puts them all on one."""
+    outer, inner, opened = f"\n{line[1]}", f"\n{line[1]}  ", []
+
+    def broken(match: re.Match[str]) -> str:
+        token = match[0]
+        if token in ("(", "[", "{", "<"):
+            opened.append(token)
+        elif token in (")", "]", "}", ">"):
+            is_end = opened == ["("]
+            opened.pop()
+            return outer + token if is_end else token
+        return token.strip() + inner if opened == ["("] and token in ("(", ", ") else token
+
+    return _PUNCTUATION.sub(broken, line[0])
+
+
+def _wrapped_return(line: re.Match[str]) -> str:
+    return textwrap.fill(line[0], 120, subsequent_indent=f"{line[1]}  ", break_long_words=False, break_on_hyphens=False)
 
 
 def portable(module: Any, target_version: str | None = None) -> bytes:
