@@ -279,7 +279,8 @@ def test_a_dropped_update_below_one_rounding_is_listed_beside_another_fault(tmp_
 
     assert [fault.together for fault in fxhlo.check(Average(), (x,), backend=backend).faults] == [1, 0]
     fxhlo.export(Average(), (x,)).save(tmp_path, (x,))
-    lowered, sample = archive.read(tmp_path)
+    saved = archive.read(tmp_path)
+    (lowered,), sample = saved.modules, saved.sample
     rows = sample_verdict.judge(Runtime(lowered, backends.find(dropping)), sample)[1]
     assert [row.label for row in rows if not row.ok] == ["mean (state)"]
 

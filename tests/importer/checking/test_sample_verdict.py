@@ -17,7 +17,8 @@ WRONG_TANH = Mutant("planted", "tanh's scale")
 
 
 def failures(path, backend):
-    lowered, sample = folder.read(path)
+    saved = folder.read(path)
+    (lowered,), sample = saved.modules, saved.sample
     _, rows = sample_verdict.judge(Runtime(lowered, backends.find(backend)), sample)
     assert rows
     return [row.label for row in rows if not row.ok]
