@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 import fxhlo
+from fxhlo import submodules
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured, from_exported
 from fxhlo.options import Options
@@ -113,6 +114,28 @@ class Model:
             shapes[tensor] = {index: size for index, size in axes.items() if size in model.dynamic}
         return replace(model, dynamic_shapes=shapes.dynamic_shapes(model.module, model.args, model.kwargs))
 
+    def layer(self, path: str, options: Options) -> "Layer":
+        """Apply `--module`."""
+        if not self.has_example:
+            raise UsageError("--module needs example inputs, and this program was saved without any")
+        try:
+            part = submodules.cut(self.module, self.args, self.kwargs, self.dynamic_shapes, path, options)
+        except submodules.PathError as error:
+            raise UsageError(f"--{error}") from error
+        more_inputs = tuple(_inputs_of(path, self, call) for call in self.more_inputs)
+        dynamic = self.dynamic if part.dynamic_shapes else frozenset()
+        return Layer(
+            part.module,
+            tuple(part.args),
+            part.kwargs,
+            part.dynamic_shapes,
+            {},
+            dynamic,
+            more_inputs=more_inputs,
+            whole=self,
+            path=path,
+        )
+
     def inputs_at(self, sizes: Sizes) -> Inputs:
         """Apply one `--at`: inputs for another call of the same module."""
         for key in sizes:
@@ -201,6 +224,27 @@ class Model:
             return " ".join(str(place) for place, axis in self.axes.items() if axis.name == name)
 
         return ", ".join(f"{name} ({places(name)})" for name in sorted(names))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer(Model):
+    """A submodule. Sizes still go by the axes of the whole model's inputs."""
+
+    whole: Model
+    path: str
+
+    def dynamic_sizes(self) -> dict[str, int]:
+        return self.whole.dynamic_sizes()
+
+    def inputs_at(self, sizes: Sizes) -> Inputs:
+        if isinstance(self.whole.module, ExportedProgram):
+            raise UsageError("a submodule of an exported program has the sizes of the example, so leave out --at")
+        return _inputs_of(self.path, self.whole, self.whole.inputs_at(sizes))
+
+
+def _inputs_of(path: str, whole: Model, call: Inputs) -> Inputs:
+    args, kwargs = submodules.first_visit(whole.module, call, path).call
+    return tuple(args), dict(kwargs)
 
 
 def signature_of(module: Callable[..., Any]) -> inspect.Signature:

@@ -9,7 +9,7 @@ from typing import Any
 from fxhlo_tools.errors import UsageError
 
 # Those that shape the module, and so cannot apply to a saved one.
-IMPORT_FLAGS = ("checks", "weights", "quantization", "target")
+IMPORT_FLAGS = ("checks", "weights", "quantization", "target", "ops", "layout", "module")
 TIMEOUT = 600
 
 
@@ -27,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantization", choices=["arithmetic", "types"], help="types: give quantised tensors !quant.uniform types"
     )
     group.add_argument("--target", metavar="NAME", help="cpu, narrow, tiled, or file.py:name for your own fxhlo.Target")
+    group.add_argument("--ops", metavar="FILE", type=Path, help="use only the StableHLO ops that this file lists")
+    group.add_argument("--layout", choices=["nchw", "nhwc"], help="give every convolution this layout")
+    group.add_argument(
+        "--module", metavar="PATH", help="only this submodule, such as encoder.layer.0, on the inputs that it gets"
+    )
 
 
 def from_call(call: argparse.Namespace) -> dict[str, Any]:
@@ -38,6 +43,8 @@ def from_call(call: argparse.Namespace) -> dict[str, Any]:
         "weights": call.weights,
         "quantization": call.quantization,
         "target": target(call),
+        "ops": op_set(call),
+        "layout": call.layout,
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -51,6 +58,21 @@ def target(call: argparse.Namespace) -> Any:
     if not isinstance(found, Target):
         raise UsageError(f"--target: {call.target} is not {', '.join(TARGETS)} or a fxhlo.Target named as file.py:name")
     return found
+
+
+def op_set(call: argparse.Namespace) -> Any:
+    if call.ops is None:
+        return None
+    if "op_set" not in call:  # the file may be a pipe
+        from fxhlo_maps.targets import read_ops
+
+        try:
+            call.op_set = read_ops(call.ops)
+        except OSError as error:
+            raise UsageError(f"--ops: cannot read {call.ops}: {error.strerror}") from error
+        except ValueError as error:
+            raise UsageError(f"--ops: {error}") from error
+    return call.op_set
 
 
 def add_backend(parser: argparse.ArgumentParser) -> None:
