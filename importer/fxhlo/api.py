@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fxhlo import archive, backends, capture
+from fxhlo import archive, backends, capture, submodules
 from fxhlo.checking import checker
 from fxhlo.checking.report import Report
 from fxhlo.options import Options
@@ -30,13 +30,16 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    module: str | None = None,
     **options: Any,
 ) -> Program:
     """Capture a module or a function, then import it.
 
-    `dynamic_shapes` is torch's, and also takes a plain name for an axis, as in `{0: "batch"}`.
+    `dynamic_shapes` is torch's, and also takes a plain name for an axis, as in `{0: "batch"}`. With `module`, a path
+    such as "encoder.layer.0", only that submodule is imported, for the inputs that it gets in this call of the model.
     """
     settings = Options(**options)
+    model, args, kwargs, dynamic_shapes = submodules.cut(model, args, kwargs, dynamic_shapes, module, settings)
     runtime = import_captured(capture_model(model, args, kwargs, dynamic_shapes, settings), settings)
     return Program(runtime, Traces(runtime, model, (args, kwargs), dynamic_shapes, settings))
 
@@ -98,6 +101,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    module: str | None = None,
     more_inputs: Sequence[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
     backend: Any = None,
     every_node: bool = False,
@@ -117,9 +121,12 @@ def check(
     if isinstance(model, Program):
         raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
     calls = [as_call(args, kwargs), *map(_as_call, more_inputs)]
-    return checker.check(
-        model, calls, dynamic_shapes, Options(backend=backend, **options), every_node, precision, gradients, timeout
-    )
+    settings = Options(backend=backend, **options)
+    if module is not None:
+        part = submodules.cut(model, args, kwargs, dynamic_shapes, module, settings)
+        calls = [(part.args, part.kwargs), *(submodules.first_visit(model, call, module).call for call in calls[1:])]
+        model, dynamic_shapes = part.module, part.dynamic_shapes
+    return checker.check(model, calls, dynamic_shapes, settings, every_node, precision, gradients, timeout)
 
 
 def load(
