@@ -19,6 +19,10 @@ class UntracedError(InputError):
     """Eager may well take the call, but the module holds only for other sizes or for another path."""
 
 
+class BoundError(InputError):
+    """A size is above the bound that the module was padded to."""
+
+
 UNTRACED = "the program was not traced for this data"  # how the message of a check for that begins
 
 

@@ -1,9 +1,11 @@
 """`Program`: an imported model, as users hold it. It is a face over a `Runtime`, which has the module and the store."""
 
 import copy
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +18,7 @@ from fxhlo.bridges.jax_function import to_jax
 from fxhlo.bridges.sharding import Mesh
 from fxhlo.checking import sample_verdict
 from fxhlo.retracing import Traces
-from fxhlo.runtime import Runtime
+from fxhlo.runtime import Runtime, variants
 from fxhlo.runtime.store import StateDict
 from fxhlo.signature import Signature, guards
 from fxhlo.training.optimizers import TracedOptimizer
@@ -29,9 +31,17 @@ from fxhlo_maps.hlo import TensorType
 class Program:
     """A StableHLO module with its weights. Made by `export`, `import_program`, `import_graph` and `load`."""
 
-    def __init__(self, runtime: Runtime, traces: Traces | None = None) -> None:
-        self._runtime = runtime
-        self._call = (traces or runtime).call
+    def __init__(self, runtimes: Runtime | Sequence[Runtime], traces: Traces | None = None) -> None:
+        """Several runtimes are over one store, and differ in their bounds. The largest comes last."""
+        self._use([runtimes] if isinstance(runtimes, Runtime) else runtimes)
+        if traces:
+            self._call = traces.call
+
+    def _use(self, runtimes: Sequence[Runtime]) -> None:
+        self._runtimes, self._runtime = runtimes, runtimes[-1]
+        self._call: Callable[..., Any] = (
+            functools.partial(variants.call, runtimes) if runtimes[1:] else runtimes[0].call
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on the back end. Takes and returns torch tensors, in the model's own structure."""
@@ -65,6 +75,11 @@ class Program:
         return self._runtime.signature
 
     @property
+    def variants(self) -> tuple[Self, ...]:
+        """A program for each module that a list of bounds has made, the smallest first. All share this one's state."""
+        return tuple(self._over(runtime) for runtime in self._runtimes)
+
+    @property
     def weights(self) -> Mapping[str, torch.Tensor]:
         """The tensors by state_dict name, with the state as the calls so far have left it."""
         return StateDict(self._runtime.store, self._runtime.lowered.weights.holders)
@@ -89,11 +104,11 @@ class Program:
 
     def arguments(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """The arrays that `@main` takes for this call, in order. The state does not advance."""
-        return [*map(hlo.to_numpy, self._current().arguments(args, kwargs)[0])]
+        return [*map(hlo.to_numpy, self._serving(args, kwargs).arguments(args, kwargs)[0])]
 
     def compiled_text(self, /, *args: Any, **kwargs: Any) -> str:
         """The HLO that XLA runs for this call, optimised and partitioned. The state does not advance."""
-        return self._runtime.compiled_text(args, kwargs)
+        return self._serving(args, kwargs).compiled_text(args, kwargs)
 
     def to_jax(self) -> tuple[dict[str, Any], Callable[..., Any]]:
         """A copy of the current weights as JAX arrays, and a pure function `fn(weights, *args, **kwargs)`.
@@ -113,15 +128,24 @@ class Program:
 
         `specs` maps patterns for the names of weights and inputs, such as "*.q_proj.weight", to `PartitionSpec`s.
         """
-        return self._over(self._runtime.derived(backend=Mesh(mesh, specs, self._runtime.snapshot())))
+        return self._like(self._runtimes[0].derived(backend=Mesh(mesh, specs, self._runtime.snapshot())))
 
     def specialize(self, /, **fixed: int) -> Self:
         """A program with these named sizes fixed. It starts from a copy of this one's current state."""
         return self._over(self._runtime.specialized(guards.chosen_sizes(self.signature, fixed)))
 
+    def bounded(self, /, **bounds: int | Sequence[int]) -> Self:
+        """A program whose module has static shapes, and serves every size up to these bounds.
+
+        A size that is left out gets the bound that its range or the data gives. A list makes a module for each bound,
+        and a call takes the smallest that fits. The program starts from a copy of this one's current state.
+        """
+        first, *others = map(self._runtime.bounded, guards.chosen_bounds(self.signature, bounds))
+        return self._over(*variants.beside(self._runtime.derived(first), others))
+
     def with_weights(self, weights: Mapping[str, torch.Tensor]) -> Self:
         """A program with the same module, and these tensors in place of its own of the same names."""
-        return self._over(self._runtime.with_weights(weights))
+        return self._like(self._runtimes[0].with_weights(weights))
 
     def save(
         self,
@@ -142,17 +166,32 @@ class Program:
         if expected is not None and not has_sample:
             raise ValueError("expected outputs need the arguments that they are for")
         sample = sample_verdict.sample_of(runtime, args, kwargs, expected) if has_sample else None
-        archive.save(Path(folder), runtime.snapshot(), sample, format, target_version)
+        weights = runtime.snapshot().weights
+        modules = [replace(each.lowered, weights=weights) for each in self._runtimes]
+        archive.save(Path(folder), modules, sample, format, target_version)
 
     def _current(self) -> Runtime:
         """With all that it takes from outside brought up to date."""
         return self._runtime
 
-    def _over(self, runtime: Runtime) -> Self:
+    def _serving(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Runtime:
+        """The one that would take this call."""
+        only = self._current()
+        return (
+            variants.first_that_fits(self._runtimes, lambda each: each.fitting(args, kwargs))
+            if self._runtimes[1:]
+            else only
+        )
+
+    def _over(self, *runtimes: Runtime) -> Self:
         """A program of the same kind. A training step stays tied to its optimiser."""
         program = copy.copy(self)
-        program._runtime, program._call = runtime, runtime.call
+        program._use(runtimes)
         return program
+
+    def _like(self, first: Runtime) -> Self:
+        """Likewise, with this one's other modules too."""
+        return self._over(*variants.beside(first, [each.lowered for each in self._runtimes[1:]]))
 
 
 class TrainingStep(Program):
@@ -164,7 +203,8 @@ class TrainingStep(Program):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._runtime.lock:
-            loss = self._current().call(args, kwargs)
+            self._current()
+            loss = self._call(args, kwargs)
         autograd.note_step(self._optimizer.optimizer)
         return loss
 

@@ -32,7 +32,7 @@ def encode(signature: Signature) -> dict[str, Any]:
         "axis_orders": {name: list(order) for name, order in rules.axis_orders.items()},
         "offsets": dict(rules.offsets),
         "gaps": {name: list(gaps) for name, gaps in rules.gaps.items()},
-    }
+    } | ({} if signature.bounds is None else {"bounds": dict(signature.bounds)})
 
 
 def _encode_slot(slot: Slot) -> dict[str, Any]:
@@ -44,6 +44,7 @@ def _encode_slot(slot: Slot) -> dict[str, Any]:
         "replaces": slot.replaces,
         "number": expressions.encode(slot.number),
         "narrowed_from": slot.narrowed_from and dtype_name(slot.narrowed_from),
+        "padded_shape": slot.padded_shape and list(slot.padded_shape),
     }
     return {key: value for key, value in fields.items() if value is not None}
 
@@ -71,6 +72,7 @@ def decode(manifest: Mapping[str, Any]) -> Signature:
         structure,
         rules,
         {name: trees.decode_value(value) for name, value in manifest["fixed_outputs"].items()},
+        {name: _typed(int, bound) for name, bound in manifest["bounds"].items()} if "bounds" in manifest else None,
     )
     _require(manifest["state"] == signature.state, "its state is not what its results update")
     return signature
@@ -91,6 +93,7 @@ def _decode_slot(data: Mapping[str, Any]) -> Slot:
         data.get("replaces"),
         expressions.decode(data["number"]) if "number" in data else None,
         DTYPES[data["narrowed_from"]] if "narrowed_from" in data else None,
+        tuple(_typed(int, size) for size in data["padded_shape"]) if "padded_shape" in data else None,
     )
 
 
@@ -121,9 +124,11 @@ def _check_module(signature: Signature, module: Any) -> None:
                 attributes.describes(row, slot), f"the module has {row[attributes.NAME].value} where it has {slot.name}"
             )
             # Fixing some sizes can leave the module and the signature knowing different amounts about a result.
-            known = [size if isinstance(size, int) and n >= 0 else "?" for size, n in zip(slot.sizes, actual.shape)]
+            shape = slot.padded_shape or slot.sizes
+            known = [size if isinstance(size, int) and n >= 0 else "?" for size, n in zip(shape, actual.shape)]
             theirs = [n if size != "?" else "?" for size, n in zip(known, actual.shape)]
-            is_same = len(slot.sizes) == actual.rank and known == theirs
+            is_same = len(slot.sizes) == len(shape) == actual.rank and known == theirs
+            is_same &= (slot.padded_shape is None) == (signature.bounds is None or sizes.is_static(slot.sizes))
             is_same &= f"tensor<{actual.element_type}>" == TensorType((), slot.dtype).mlir()
             _require(is_same, f"it has {slot}, but the module has {actual}")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 EXECUTABLES_KEPT = 64
+CALLS_KEPT = 1024  # of those that differ in their sizes
 
 
 class BoundedCache:

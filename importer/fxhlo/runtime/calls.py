@@ -12,17 +12,17 @@ from fxhlo.backends import process
 from fxhlo.backends.pjrt import Pjrt
 from fxhlo.backends.protocol import HOST, Backend, Executable
 from fxhlo.lowering import Lowered
-from fxhlo.runtime import caches
+from fxhlo.runtime import caches, padding
 from fxhlo.runtime.fast_path import FastPath
 from fxhlo.runtime.inputs import Binder, Call
 from fxhlo.runtime.plan import Part, Plan
 from fxhlo.runtime.rebinding import rebound
 from fxhlo.runtime.store import Store
 from fxhlo.signature import Sizes, guards
-from fxhlo.transforms import large_constants, modules, refinement
+from fxhlo.transforms import bounding, large_constants, modules, refinement
 from fxhlo.transforms.narrowing import fitted
 from fxhlo_maps.errors import UNTRACED, InputError, UntracedError
-from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo import Shape, sizes
 
 
 class Runtime:
@@ -35,6 +35,7 @@ class Runtime:
         self.bind = Binder(self.signature)
         self.executables = caches.BoundedCache(caches.EXECUTABLES_KEPT)
         self._checking_executables = caches.BoundedCache(caches.EXECUTABLES_KEPT)
+        self._shapes = caches.BoundedCache(caches.CALLS_KEPT)
         self._stored = [slot.name for slot in self.signature.stored]
         self._outputs = [(name, self.signature.outputs.get(name)) for name in self.signature.structure.output_names()]
         self._unflatten = self.signature.structure.unflatten
@@ -69,6 +70,10 @@ class Runtime:
         checks = lowered.checks and self.static_module(lowered.checks, values)
         return self.derived(replace(lowered, template=template, checks=checks, signature=signature))
 
+    def bounded(self, bounds: Mapping[str, int]) -> Lowered:
+        with self.lock:
+            return bounding.bounded(self.lowered, bounds)
+
     def snapshot(self) -> Lowered:
         """What makes a program whose state at import is this one's current state."""
         with self.lock:
@@ -99,13 +104,31 @@ class Runtime:
                 self.store.carry_over(self.signature.state, results)
             if plan.whole_has_status:
                 self._raise_for(self.backend.get(results[-1]))
-            return self._deliver(call.inputs, results)
+            return self._deliver(call, results)
 
     def static_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[torch.Tensor]]:
-        """The dumped module at this call's sizes, and copies of its arguments. The state does not advance."""
+        """The dumped module at this call's sizes, and copies of its arguments. The state does not advance.
+
+        A bounded module still takes padded arguments, but crops its results.
+        """
         with self.lock:
             tensors, call = self.arguments(args, kwargs)
-            return self.static_module(large_constants.dumped(self.lowered), call.sizes), tensors
+            module = self.static_module(large_constants.dumped(self.lowered), call.sizes)
+            if self.signature.bounds is not None:
+                bounding.crop_results(module, self._real_shapes(call, self._counts(call, tensors)))
+            return module, tensors
+
+    def fitting(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Runtime":
+        """Itself, or else it raises for the call. The state does not advance."""
+        call = self.bind(args, kwargs)
+        if self.signature.measured:
+            self._real_shapes(call, self._counts(call, self.arguments(args, kwargs)[0]))
+        return self
+
+    def _counts(self, call: Call, tensors: Sequence[torch.Tensor]) -> dict[int, Any]:
+        """The size results of a bounded module, each from a run that updates nothing."""
+        arrays = [*map(self.backend.put, tensors), *self._plan.constants]
+        return {at: self._executable(self._plan.measuring, call, at)(arrays)[0] for at in self.signature.measured}
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[torch.Tensor], Call]:
         with self.lock:
@@ -123,16 +146,28 @@ class Runtime:
         arrays = self.store.arrays(self._stored)
         for slot in signature.inputs:
             given = call.inputs[slot.name]
-            arrays.append(put(fitted(slot, given if slot.number is None else torch.tensor(given, device=HOST))))
+            tensor = fitted(slot, given if slot.number is None else torch.tensor(given, device=HOST))
+            arrays.append(put(padding.padded(slot, tensor)))
         if not signature.derived_sizes:
             return arrays, call
-        for index, symbol in signature.measured.items():
+        for index, symbol in signature.measured.items() if signature.bounds is None else ():
             stage = self._executable(self._plan.measuring, call, index)
-            (count,) = stage(arrays + self._size_arrays(call.sizes) + self._plan.constants)
-            values = {**call.sizes, symbol: self.backend.get(count).item()}
-            guards.check_sizes(signature, values, {symbol.name: "measured from the data"})
-            call = Call(call.inputs, values, signature.key(values))
+            call = self._measured(call, symbol, *stage(arrays + self._size_arrays(call.sizes) + self._plan.constants))
         return arrays + self._size_arrays(call.sizes), call
+
+    def _measured(self, call: Call, symbol: Any, count: Any) -> Call:
+        values = {**call.sizes, symbol: self.backend.get(count).item()}
+        guards.check_sizes(self.signature, values, {symbol.name: "measured from the data"})
+        return Call(call.inputs, values, self.signature.key(values))
+
+    def _real_shapes(self, call: Call, results: Mapping[int, Any] | Sequence[Any]) -> list[Shape]:
+        """Of the results of a bounded module, which has measured its own sizes."""
+        for index, symbol in self.signature.measured.items():
+            call = self._measured(call, symbol, results[index])
+        return self._shapes.get(
+            frozenset(call.sizes.items()),
+            lambda: [slot.substituted(call.sizes).sizes for slot in self.signature.results],
+        )
 
     def _size_arrays(self, values: Sizes) -> list[Any]:
         """A size that is not measured yet is not read either."""
@@ -165,29 +200,37 @@ class Runtime:
         """A copy of one of this program's modules in a context that no other thread touches, for any sizes given."""
         with self.lock:
             source = modules.to_bytes(module)
+        module = modules.parse(source)
+        if only_result is not None:
+            modules.keep_result(module, only_result)
         if values is None or not self.signature.is_dynamic:
-            return modules.parse(source)
+            return module
         arguments = [slot.substituted(values) for slot in self.signature.arguments]
         try:
-            return refinement.refined(modules.parse(source), arguments, only_result)
+            return refinement.refined(module, arguments)
         except (ValueError, RuntimeError, modules.MLIRError) as error:
             given = ", ".join(map(str, arguments[len(self._stored) :]))
             raise UntracedError(f"the program is not valid for {given}: {error}") from error
 
-    def _deliver(self, inputs: Mapping[str, Any], results: Sequence[Any]) -> Any:
-        get, signature = self.backend.get, self.signature
+    def _deliver(self, call: Call, results: Sequence[Any]) -> Any:
+        get, signature, inputs = self.backend.get, self.signature, call.inputs
+        shapes = None if signature.bounds is None else self._real_shapes(call, results)
         where = next((x.device for x in inputs.values() if isinstance(x, torch.Tensor)), HOST)
+
+        def real(index: int, device: torch.device) -> torch.Tensor:
+            tensor = get(results[index], device)
+            return tensor if shapes is None else padding.cropped(tensor, shapes[index])
 
         def output(index: int) -> Any:
             slot = signature.results[index]
             if slot.number is not None:
                 return get(results[index]).item()
-            tensor = get(results[index], where)
+            tensor = real(index, where)
             return tensor if slot.narrowed_from is None else tensor.to(slot.narrowed_from)
 
         outputs = [signature.fixed_outputs[name] if index is None else output(index) for name, index in self._outputs]
         if results and not signature.outputs:
             self.backend.wait(results[0])  # the module may still be reading the caller's memory
         for name, index in signature.written.items():
-            inputs[name].detach().copy_(get(results[index], inputs[name].device))
+            inputs[name].detach().copy_(real(index, inputs[name].device))
         return self._unflatten(outputs)

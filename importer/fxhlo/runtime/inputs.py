@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fxhlo.capture.tied_weights import overlap
-from fxhlo.runtime.caches import BoundedCache
+from fxhlo.runtime.caches import CALLS_KEPT, BoundedCache
 from fxhlo.signature import Signature, Sizes, guards
 from fxhlo_maps.errors import InputError
-
-_CALLS_KEPT = 1024
 
 
 class Call(NamedTuple):
@@ -21,7 +19,7 @@ class Call(NamedTuple):
 
 class Binder:
     def __init__(self, signature: Signature) -> None:
-        self._signature, self._solved = signature, BoundedCache(_CALLS_KEPT)
+        self._signature, self._solved = signature, BoundedCache(CALLS_KEPT)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         signature = self._signature

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fxhlo.signature.signature import Signature
-from fxhlo.signature.slots import WEIGHTS, Slot
+from fxhlo.signature.slots import WEIGHTS, Role, Slot
 
 NAME, ROLE, SHAPE, REPLACES = "fxhlo.name", "fxhlo.role", "fxhlo.shape", "fxhlo.replaces"
 ALIAS = "tf.aliasing_output"  # lets XLA update an argument in place
@@ -26,6 +26,10 @@ def read(main: Any, side: str) -> list[Any]:
 
 def is_weight(row: Any) -> bool:
     return ROLE in row and row[ROLE].value in WEIGHTS
+
+
+def is_size(row: Any) -> bool:
+    return ROLE in row and row[ROLE].value == Role.SIZE
 
 
 def describes(row: Any, slot: Slot) -> bool:

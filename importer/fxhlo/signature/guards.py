@@ -1,5 +1,7 @@
 """Checks one call against the signature, and works out the sizes that it gives."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 from fxhlo.signature.input_rules import shown
 from fxhlo.signature.signature import Signature
 from fxhlo.signature.slots import Sizes, Slot, size_symbol
-from fxhlo_maps.errors import InputError, UntracedError
+from fxhlo_maps.errors import BoundError, InputError, UntracedError
 from fxhlo_maps.hlo import TensorType, sizes
+
+MOST_VARIANTS = 64
 
 
 def solve_sizes(signature: Signature, given: Sequence[tuple[Slot, Any]]) -> Sizes:
@@ -63,6 +67,8 @@ def _check_kind(slot: Slot, argument: Any) -> None:
 
 def chosen_sizes(signature: Signature, fixed: Mapping[str, Any]) -> Sizes:
     """The sizes that a user has fixed by name."""
+    if signature.bounds is not None:
+        raise InputError("the program is bounded; specialize the dynamic one, and then bound what is left")
     for name, value in fixed.items():
         if name not in signature.ranges:
             raise InputError(f"the program has no size named {name}; it has {', '.join(signature.ranges) or 'none'}")
@@ -73,8 +79,29 @@ def chosen_sizes(signature: Signature, fixed: Mapping[str, Any]) -> Sizes:
     return values
 
 
+def chosen_bounds(signature: Signature, given: Mapping[str, Any]) -> list[dict[str, int]]:
+    """Each combination of the bounds that a user has given by name, the smallest first."""
+    if signature.bounds is not None:
+        raise InputError("the program is bounded already; call bounded on the dynamic one")
+    names, choices = [*signature.ranges, *map(str, signature.measured.values())], {}
+    for name, value in given.items():
+        if name not in names:
+            raise InputError(f"the program has no size named {name}; it has {', '.join(names) or 'none'}")
+        bounds = list(value) if isinstance(value, list | tuple | range) else [value]
+        if not bounds or any(type(bound) is not int for bound in bounds):
+            raise InputError(f"{name}: expected an int or a list of ints, but got {value!r}")
+        if min(bounds) < (least := max(signature.ranges.get(name, (1,))[0] or 1, 1)):
+            raise InputError(f"{name}: its bound must be at least {least}, not {min(bounds)}")
+        choices[name] = sorted(set(bounds))
+    if (count := math.prod(map(len, choices.values()))) > MOST_VARIANTS:
+        raise InputError(f"these lists of bounds would make {count} modules, and the most is {MOST_VARIANTS}")
+    ordered = [name for name in names if name in choices]
+    combinations = sorted(itertools.product(*map(choices.__getitem__, ordered)), key=math.prod)
+    return [dict(zip(ordered, combination)) for combination in combinations]
+
+
 def check_sizes(signature: Signature, values: Sizes, origins: Mapping[str, str]) -> None:
-    """Enforce the ranges, and each guard whose sizes are all among `values`."""
+    """Enforce the ranges, the bounds, and each guard whose sizes are all among `values`."""
 
     def told(symbol: sympy.Symbol) -> str:
         return f"{symbol} = {values[symbol]}" + (f" ({origins[symbol.name]})" if symbol.name in origins else "")
@@ -84,6 +111,9 @@ def check_sizes(signature: Signature, values: Sizes, origins: Mapping[str, str])
         if (low is not None and value < low) or (high is not None and value > high):
             span = f"at least {low}" if high is None else f"at most {high}" if low is None else f"from {low} to {high}"
             raise UntracedError(f"{told(symbol)}, but the program needs it to be {span}")
+    for symbol, value in values.items():
+        if value > (bound := (signature.bounds or {}).get(symbol.name, value)):
+            raise BoundError(f"{told(symbol)}, but its bound is {bound}")
     for guard in signature.guards:
         if fails(guard.condition, values):
             involved = ", ".join(map(told, sorted(sizes.symbols_in(guard.condition) & values.keys(), key=str)))

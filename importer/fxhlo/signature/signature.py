@@ -27,6 +27,8 @@ class Signature:
     structure: Structure = field(compare=False)
     input_rules: InputRules = field(compare=False)
     fixed_outputs: Mapping[str, Any] = field(compare=False)  # those that are not computed, such as None
+    # The most that each named size may be, measured ones too, if the module is padded to that.
+    bounds: Mapping[str, int] | None = None
 
     def __repr__(self) -> str:
         spans = [f"{'' if low is None else low}..{'' if high is None else high}" for low, high in self.ranges.values()]
@@ -34,6 +36,7 @@ class Signature:
             "arguments": self.arguments,
             "results": self.results,
             "sizes": [f"{name} in {span}" for name, span in zip(self.ranges, spans)],
+            "bounds": [f"{name} <= {bound}" for name, bound in (self.bounds or {}).items()],
             "guards": [guard.condition for guard in self.guards],
         }
         return "\n".join(
@@ -90,7 +93,8 @@ class Signature:
 
     @property
     def is_dynamic(self) -> bool:
-        return any(slot.role is Role.SIZE or slot.shape_label for slot in self.arguments)
+        """Whether the module has to be refined for each set of sizes."""
+        return self.bounds is None and any(slot.role is Role.SIZE or slot.shape_label for slot in self.arguments)
 
     @property
     def is_plain(self) -> bool:
@@ -98,6 +102,7 @@ class Signature:
         passing = (*self.inputs, *self.derived_sizes, *self.results)
         return (
             self.input_rules == InputRules()
+            and self.bounds is None
             and self.input_names == list(self.structure.parameters)
             and len(self.outputs) == len(self.results)
             and not self.fixed_outputs
@@ -109,6 +114,8 @@ class Signature:
 
     def key(self, values: Sizes) -> Hashable:
         """Equal for sizes that give the same static module. An int input that no shape depends on is left out."""
+        if self.bounds is not None:
+            return ()
         slots = [slot.substituted(values) for slot in self.arguments[len(self.stored) :]]
         return tuple(slot.number if slot.role is Role.SIZE else slot.sizes for slot in slots)
 
@@ -121,6 +128,9 @@ class Signature:
             ranges={name: span for name, span in self.ranges.items() if name not in map(str, values)},
             guards=tuple(guard for guard in guards if guard.condition is not True),
         )
+
+    def bounded(self, bounds: Mapping[str, int], arguments: Sequence[Slot], results: Sequence[Slot]) -> Self:
+        return replace(self, arguments=tuple(arguments), results=tuple(results), bounds=bounds)
 
     def narrowed(self) -> Self:
         def narrow(slot: Slot) -> Slot:

@@ -1,6 +1,6 @@
 """One argument or result of `@main`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Any
@@ -45,6 +45,8 @@ class Slot:
     number: Any = field(default=None, repr=False)
     # The model's own 64-bit dtype, where the target has made `dtype` a narrower one.
     narrowed_from: torch.dtype | None = None
+    # In a bounded module: the static shape that `@main` has here, if `sizes` are not static.
+    padded_shape: tuple[int, ...] | None = None
 
     @property
     def model_dtype(self) -> torch.dtype:
@@ -75,7 +77,11 @@ class Slot:
 
     def __repr__(self) -> str:
         role = f"replaces {self.replaces}" if self.replaces else self.role
-        return f"{self.name}: {TensorType(self.sizes, self.dtype)} ({role})"
+        padding = "" if self.padded_shape is None else f" in {list(self.padded_shape)}"
+        return f"{self.name}: {TensorType(self.sizes, self.dtype)}{padding} ({role})"
+
+    def padded_to(self, shape: Sequence[int]) -> "Slot":
+        return self if sizes.is_static(self.sizes) else replace(self, padded_shape=tuple(shape))
 
     def substituted(self, values: Mapping[sympy.Symbol, Any]) -> "Slot":
         shape = tuple(sizes.substituted(size, values) for size in self.sizes)
@@ -85,3 +91,8 @@ class Slot:
 def size_symbol(name: str) -> sympy.Symbol:
     """The symbol for a named size in a signature. It assumes no sign, so that no guard simplifies away."""
     return sympy.Symbol(name, integer=True)
+
+
+def size_slot(symbol: sympy.Symbol) -> Slot:
+    """The argument of a bounded module that holds a named size."""
+    return Slot(symbol.name, Role.SIZE, torch.int64, (), number=symbol)

@@ -71,6 +71,8 @@ def for_runtime(marked: Any, updates: Mapping[int, int]) -> Any:
     """
     whole = modules.clone(marked)
     add_status(whole, updates)
+    if any(map(attributes.is_size, attributes.read(modules.main_of(whole), "res_attrs"))):
+        return whole  # once it is bounded, it measures its own sizes
     alone = modules.clone(whole)
     modules.keep_result(alone, -1)
     return alone if _COSTLY.isdisjoint(modules.op_counts(alone)) else whole
@@ -85,7 +87,11 @@ def fits(checking: Any, module: Any) -> bool:
     ours, theirs = (modules.main_of(each).attributes["function_type"].value for each in (checking, module))
     counts = (1, len(theirs.results) + 1)
     is_alike = list(map(str, ours.inputs)) == list(map(str, theirs.inputs)) and len(ours.results) in counts
-    return is_alike and _MESSAGES in attributes.read(modules.main_of(checking), "res_attrs")[-1]
+    return is_alike and has_status(checking)
+
+
+def has_status(module: Any) -> bool:
+    return any(_MESSAGES in row for row in attributes.read(modules.main_of(module), "res_attrs")[-1:])
 
 
 def messages_of(module: Any) -> Sequence[str]:

@@ -23,16 +23,11 @@ _PASSES = "trivial-dce,cse,stablehlo-refine-shapes,func.func(stablehlo-canonical
 _STANDS_FOR = "fxhlo.composite"
 
 
-def refined(module: Any, arguments: Sequence[Slot], only_result: int | None = None) -> Any:
-    """Edits the module to have the shapes and the sizes that these arguments have fixed, as far as they are.
-
-    With `only_result`, it computes that result alone and updates nothing.
-    """
+def refined(module: Any, arguments: Sequence[Slot]) -> Any:
+    """Edits the module to have the shapes and the sizes that these arguments have fixed, as far as they are."""
     with module.context, ir.Location.unknown():
         main = modules.main_of(module)
         block = main.regions[0].blocks[0]
-        if only_result is not None:
-            modules.keep_result(module, only_result)
         for argument, slot in zip(block.arguments, arguments, strict=True):
             argument.set_type(ir.Type.parse(TensorType(slot.sizes, slot.dtype).mlir()))
             if slot.fixed_size is not None:
