@@ -44,8 +44,7 @@ class Child:
 
     def __call__(self, module: bytes, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
-            if not self._is_ready:
-                self._wait_until_ready()
+            self.wait_until_ready()
             self._line.send((module, list(arrays)))
             if not self._line.poll(min(self._timeout, 2e6)):
                 raise self._lost("hang", f"it gave no answer in {self._timeout:g} seconds")
@@ -70,7 +69,9 @@ class Child:
         self._running.enter_context(self._process)
         self._running.callback(_end_group, self._process.pid)
 
-    def _wait_until_ready(self) -> None:
+    def wait_until_ready(self) -> None:
+        if self._is_ready:
+            return
         try:
             self._line.send_bytes(self._backend)
             problem = self._line.recv()

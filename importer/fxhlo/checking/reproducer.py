@@ -86,12 +86,12 @@ class Reproducer:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _SCRIPT).write_text(script, encoding="utf-8", errors="backslashreplace")
         (folder / "op.mlir").write_text(self.text, encoding="utf-8")
-        (folder / "check.mlir").write_text(self._self_contained(), encoding="utf-8")
+        (folder / "check.mlir").write_text(self.self_contained(), encoding="utf-8")
         np.savez(folder / "inputs.npz", *map(_storable, self.inputs))
         for file, array in [*zip(files, arrays), *((f"input_{index}.npy", x) for index, x in enumerate(self.inputs))]:
             np.save(folder / file, _storable(array))
 
-    def _self_contained(self) -> str:
+    def self_contained(self) -> str:
         """With a `@main` that calls the module on its inputs and checks it, for `stablehlo-translate --interpret`."""
         module = modules.parse(self.text)
         main = modules.main_of(module)

@@ -43,20 +43,21 @@ def results_of(runtime: Runtime, inputs: Mapping[str, torch.Tensor]) -> dict[Key
     )
 
 
-def sample_of(runtime: Runtime, args: Any, kwargs: Any, expected: Any) -> Sample:
+def sample_of(runtime: Runtime, args: Any, kwargs: Any, expected: Any, precision: str | None = None) -> Sample:
     """The state does not advance. Without `expected` outputs, the program's own are kept."""
     if isinstance(expected, Sample):  # of an earlier save
         return expected
     sample = samples.make(runtime.derived(), args, kwargs, expected)
-    return sample._replace(evidence=_gather(runtime, sample, is_eagers=expected is not None))
+    return sample._replace(evidence=_gather(runtime, sample, expected is not None, precision))
 
 
-def _gather(runtime: Runtime, sample: Sample, is_eagers: bool) -> Evidence | None:
+def _gather(runtime: Runtime, sample: Sample, is_eagers: bool, precision: str | None) -> Evidence | None:
     """None for a program that was loaded, or whose graph does not run in eager."""
     if runtime.lowered.traced is None:
         return None
     xla = Pjrt("cpu")
-    subject = Subject(runtime.lowered, replace(runtime.lowered.traced[1], backend=xla, device=None, cache=None))
+    options = replace(runtime.lowered.traced[1], backend=xla, device=None, cache=None)
+    subject = Subject(runtime.lowered, options, precision)
     inputs = runtime.bind((), samples.arguments(runtime.signature, sample.inputs)).inputs
 
     def given(source: Any) -> Any:
