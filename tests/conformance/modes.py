@@ -8,8 +8,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
+from fxhlo.adapters.operator_database import FOREACH, OPERATORS, Case
+
 from .compare import value_difference
-from .database import FOREACH, OPERATORS, Case
 from .outcomes import Status, Verdict
 from .unique_forms import UNIQUE_FORMS
 

@@ -11,17 +11,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fxhlo
+from fxhlo.adapters import operator_database as database
 
-from . import compare, database
+from . import compare
 from .modes import MODES, export_dynamic
 from .outcomes import RESIZED, XLA, Outcome, Status, Verdict, describe
 from .resize import other_sizes
 from .unique_forms import UNIQUE_FORMS
 
-UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 # Their few samples that draw no random numbers are empty, and would pass without showing anything.
 RANDOM = {"bernoulli", "rand_like", "randint", "randint_like", "randn_like"}
-RESIZING = {"resize_", "resize_as_"}
 # In half precision, eager on the CPU gives NaN for any such matrix. The same call in float64 stands in for it.
 BROKEN_IN_HALF = {"matrix_exp"}
 
@@ -40,7 +39,7 @@ def try_entry(mode_name, name, samples=3, verbose=False, together=False, backend
     mode = MODES[mode_name]
     entry = mode.database[name]
     cases = database.cases(entry, mode.dtype)
-    chosen = sorted({min(i * len(cases) // max(samples - 1, 1), len(cases) - 1) for i in range(samples)} - {-1})
+    chosen = database.spread(len(cases), samples)
     if together and len(chosen) > 1 and _pass_together(mode, entry, [cases[index] for index in chosen], backend):
         return Outcome(Status.PASS, seconds=round(time.process_time() - start, 2))
     outcomes = []
@@ -73,7 +72,7 @@ def _pass_together(mode, entry, cases, backend):
         return False
     with contextlib.suppress(Exception), contextlib.redirect_stderr(io.StringIO()):
         calls, expected = zip(*(_with_eager_run(mode, entry, case) for case in cases))
-        joined = database.joined(calls)
+        joined = _joined(calls)
         results, inputs = _run(_import(mode.export(joined), backend), joined)
         for call, result, written, eager in zip(
             calls, results, joined.with_tensors(inputs).args, expected, strict=True
@@ -83,14 +82,21 @@ def _pass_together(mode, entry, cases, backend):
     return False
 
 
+def _joined(calls):
+    """One call that makes all of these, each with tensors of its own."""
+
+    def each(*groups):
+        return [call(*tensors) for call, tensors in zip(calls, groups)]
+
+    return database.Case(each, tuple(call.fresh_tensors() for call in calls), {})
+
+
 def _with_eager_run(mode, entry, case):
     torch.manual_seed(0)
-    if entry.name in UNINITIALISED:
-        raise Verdict(Status.LEFT_OUT, "uninitialised")
+    _leave_out_incomparable(entry, case)
     if entry.name in RANDOM:
         raise Verdict(Status.LEFT_OUT, "random")
     with _on_error(Status.LEFT_OUT):
-        _leave_out_sparse(case.tensors)
         case = mode.form(entry, case)
         return case, _run_eager(entry, case)
 
@@ -141,15 +147,13 @@ def _run_eager(entry, case):
         run = run._replace(result=_run_in_float64(case).result.to(run.result.dtype))
     if not torch.equal(generator_state, torch.get_rng_state()):
         raise Verdict(Status.LEFT_OUT, "random")
-    if entry.name in RESIZING and compare.leaves(run.result)[0].numel() > case.tensors[0].numel():
-        raise Verdict(Status.LEFT_OUT, "uninitialised")
-    _leave_out_sparse(compare.leaves(run.result))
+    _leave_out_incomparable(entry, case, run.result)
     return run
 
 
-def _leave_out_sparse(tensors):
-    if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in tensors):
-        raise Verdict(Status.LEFT_OUT, "sparse")
+def _leave_out_incomparable(entry, case, result=None):
+    if reason := database.why_incomparable(entry, case, result):
+        raise Verdict(Status.LEFT_OUT, reason)
 
 
 def _second_size(entry, case, exported):
