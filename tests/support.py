@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import fxhlo
 from fxhlo.backends import pjrt
+from fxhlo.runtime import padding
 
 
 @contextlib.contextmanager
@@ -21,6 +22,21 @@ def compiling_quickly():
     }
     with mock.patch.dict(pjrt.EXACT, options):
         yield
+
+
+def with_hostile_padding(program):
+    """A function that calls a bounded program with NaN, True or an index far out of range in the padding."""
+
+    def padded(slot, tensor):
+        if slot.padded_shape is None:
+            return tensor
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        fill = torch.nan if is_inexact else True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
+        whole = torch.full(slot.padded_shape, fill, dtype=tensor.dtype)
+        whole[tuple(map(slice, tensor.shape))] = tensor.detach()
+        return whole
+
+    return mock.patch.object(padding, "padded", padded)(program.__call__)
 
 
 def cloned(nest):

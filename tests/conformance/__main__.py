@@ -112,7 +112,8 @@ def main():
     print(f"== {len(tasks)} entries in {time.monotonic() - start:.0f} s, {surprises} unexpected")
     if arguments.accept:
         results = read_results(arguments.results)
-        (ROOT / "docs/coverage.md").write_text(coverage.page(results))
+        page = ROOT / "docs/coverage.md"
+        page.write_text(coverage.page(results) + "".join(page.read_text().partition("\n## Models\n")[1:]))
         write_excused(results)
     return 1 if surprises else 0
 

@@ -10,7 +10,7 @@ from .outcomes import RESIZED, Status, known_failures, passing_share
 _PAGE = """\
 # Operator coverage
 
-<!-- Written by `python -m tests.conformance --accept`. Its text is in tests/conformance/coverage.py. -->
+<!-- Down to Models, `python -m tests.conformance --accept` writes this from tests/conformance/coverage.py. -->
 
 fxhlo is measured against PyTorch's own operator database (`op_db`). For each entry, the first, the middle and the last
 of its first 60 samples are exported, imported, run on XLA's CPU back end and compared with eager. The entry passes if

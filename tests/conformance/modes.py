@@ -85,6 +85,7 @@ class Mode:
     applies: Callable = lambda entry: True
     form: Callable = lambda entry, case: case
     export: Callable = export_static
+    is_bounded: bool = False
 
     def names(self, count=None):
         """All of them, or a seeded sample."""
@@ -115,6 +116,12 @@ MODES = {
     "complex64": _of_dtype(torch.complex64, 95),
     "dynamic": Mode(
         "every axis dynamic that export allows, also run at a second size", required=90, export=export_dynamic
+    ),
+    "bounded": Mode(
+        "the same as one [static module](dynamic-shapes.md#bounds), with NaN in the padding",
+        required=95,
+        export=export_dynamic,
+        is_bounded=True,
     ),
     "decomposed": Mode("the graph in core ATen, after `run_decompositions()`", export=export_decomposed),
     "inplace": Mode("the in-place form", applies=_has_in_place, form=in_place),

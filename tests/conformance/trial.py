@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 import fxhlo
 from fxhlo.adapters import operator_database as database
+from support import with_hostile_padding
 
 from . import compare
 from .modes import MODES, export_dynamic
@@ -67,6 +68,14 @@ def _import(exported, backend):
     return fxhlo.import_program(exported, backend=backend)
 
 
+def _bounded(program, *cases):
+    """Every axis has padding at every size that is tried. A size that the data does not bound gets a generous one."""
+    sizes = [program._runtime.bind(case.fresh_tensors(), {}).sizes for case in cases]
+    bounds = {symbol.name: max(each[symbol] for each in sizes) + 2 for symbol in sizes[0]}
+    counts = {symbol.name: 2**12 for symbol in program.signature.measured.values()}
+    return with_hostile_padding(program.bounded(**bounds, **counts))
+
+
 def _pass_together(mode, entry, cases, backend):
     if mode.export is export_dynamic:  # each sample needs a second size of its own
         return False
@@ -105,9 +114,11 @@ def _try_sample(mode, entry, case, backend):
     case, eager = _with_eager_run(mode, entry, case)
     with _on_error(Status.NOT_CAPTURED), contextlib.redirect_stderr(io.StringIO()):  # it prints partial graphs
         exported = mode.export(case)
+    second = _second_size(entry, case, exported) if mode.export is export_dynamic else None
     try:
         with _on_error(Status.ERROR):
             program = _import(exported, backend)
+            program = _bounded(program, case, *(second or ())[:1]) if mode.is_bounded else program
             _check(entry, case, _run(program, case), eager)
     except Verdict:
         # Export itself gets a few calls wrong, and then there is no right graph to import.
@@ -115,7 +126,7 @@ def _try_sample(mode, entry, case, backend):
             if difference := _difference(entry, case, _run(exported.module(), case), eager):
                 raise Verdict(Status.NOT_CAPTURED, f"the exported graph differs from eager: {difference}") from None
         raise
-    if mode.export is export_dynamic and (second := _second_size(entry, case, exported)):
+    if second:
         case, eager = second
         with _on_error(Status.ERROR, context=f"at the second size {case}: "):
             _check(entry, case, _run(program, case), eager)
