@@ -140,8 +140,7 @@ class Program:
         A size that is left out gets the bound that its range or the data gives. A list makes a module for each bound,
         and a call takes the smallest that fits. The program starts from a copy of this one's current state.
         """
-        first, *others = map(self._runtime.bounded, guards.chosen_bounds(self.signature, bounds))
-        return self._over(*variants.beside(self._runtime.derived(first), others))
+        return self._over(*variants.bounded(self._runtime, bounds))
 
     def with_weights(self, weights: Mapping[str, torch.Tensor]) -> Self:
         """A program with the same module, and these tensors in place of its own of the same names."""

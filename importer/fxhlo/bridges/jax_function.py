@@ -30,6 +30,8 @@ _NARROWER = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dty
 
 
 def to_jax(runtime: Runtime) -> tuple[dict[str, Any], "JaxFunction"]:
+    if runtime.signature.bounds is not None:
+        raise UnsupportedError("JAX compiles for each shape itself; call to_jax on the program before it is bounded")
     if runtime.signature.measured:
         raise UnsupportedError("a size in this program depends on data, and JAX needs every shape before it runs")
     if runtime.signature.has_status:

@@ -25,7 +25,7 @@ from fxhlo.checking.trial import Key, Subject, Trial, result_positions
 from fxhlo.lowering.diagnostics import describe
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
-from fxhlo.runtime import Runtime
+from fxhlo.runtime import Runtime, variants
 from fxhlo.signature.signature import RANDOM_STATE
 from fxhlo.signature.structure import output_leaves
 from fxhlo.strategies import capture_model, capture_one_path
@@ -45,6 +45,7 @@ def check(
     precision: str | None,
     gradients: bool,
     timeout: float | None,
+    bounds: Mapping[str, Any] | None = None,
 ) -> Report:
     if precision not in (None, "float32", *PRECISIONS):
         raise ValueError(f'precision must be "bfloat16", "tf32" or "float32", not {precision!r}')
@@ -60,9 +61,12 @@ def check(
         stack.enter_context(eager.restoring_attributes(model))
         checker = _Checker(model, function, captured, settings, precision if precision in PRECISIONS else None)
         stack.enter_context(eager.restoring_values(checker.watched))
+        bounded = None if bounds is None else variants.bounded(checker.runtime, bounds)
         declared = functools.cache(lambda: retracing.declared_calls(model, calls[0], dynamic_shapes))
         for index, call in enumerate(calls):
-            for capture_again in () if gradients or is_exported else (capture_model, capture_one_path):
+            if bounded:
+                checker.take_smallest(bounded, *call)
+            for capture_again in () if gradients or is_exported or bounded else (capture_model, capture_one_path):
                 if checker.is_untraced(*call):
                     declared()(*call)
                     checker.use(
@@ -118,13 +122,26 @@ class _Checker:
         sources = self.subject.captured.sources
         self.watched = {each.name: each.example for each in sources if not each.is_input and each.name in state}
 
+    def take_smallest(self, bounded: Sequence[Runtime], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """XLA tells which module the data fits, since the back end under test may count wrongly."""
+
+        def fitting(runtime: Runtime) -> Runtime:
+            self._on_xla(runtime).fitting(args, kwargs)
+            return runtime
+
+        chosen = variants.first_that_fits(bounded, fitting)
+        self.runtime, self.signature = self.runtime.derived(chosen.lowered), chosen.signature
+
+    def _on_xla(self, runtime: Runtime) -> Runtime:
+        state = {name: x for name, x in self._eager_state().items() if name in self.signature.state}
+        return runtime.with_weights(state).derived(backend=Pjrt("cpu"))
+
     def is_untraced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether the module does not hold for this call. XLA tells, since the back end under test may be wrong."""
         try:
             self.runtime.bind(args, kwargs)
             if self.subject.captured.is_partial:
-                state = {name: x for name, x in self._eager_state().items() if name in self.signature.state}
-                self.runtime.with_weights(state).derived(backend=Pjrt("cpu")).call(*eager.arguments((args, kwargs)))
+                self._on_xla(self.runtime).call(*eager.arguments((args, kwargs)))
         except UntracedError:
             return True
         return False

@@ -4,11 +4,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from fxhlo.backends.protocol import Backend
 from fxhlo.lowering import Lowered
 from fxhlo.runtime.calls import Runtime
+from fxhlo.signature import guards
 from fxhlo_maps.errors import BoundError
 
 Result = TypeVar("Result")
+
+
+def over_one_store(modules: Sequence[Lowered], backend: Backend) -> list[Runtime]:
+    return beside(Runtime(modules[0], backend), modules[1:])
+
+
+def bounded(runtime: Runtime, bounds: Mapping[str, Any]) -> list[Runtime]:
+    """One for each combination of these bounds, the smallest first, over a copy of the current state."""
+    first, *others = map(runtime.bounded, guards.chosen_bounds(runtime.signature, bounds))
+    return beside(runtime.derived(first), others)
 
 
 def beside(first: Runtime, others: Sequence[Lowered]) -> list[Runtime]:
