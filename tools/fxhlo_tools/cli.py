@@ -15,6 +15,7 @@ COMMANDS = [
     "export",
     "run",
     "ops",
+    "suite",
 ]
 
 EXAMPLES = """\

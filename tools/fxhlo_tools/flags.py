@@ -34,6 +34,12 @@ def sizes(text: str) -> Sizes:
     return {_place(match) or match["name"]: int(match["size"]) for match in matches}
 
 
+def count(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise ArgumentTypeError(f"expected a whole number above 0, but got {text!r}")
+    return int(text)
+
+
 def _items(text: str, pattern: str, expected: str) -> list[re.Match[str]]:
     matches = []
     for item in text.split(","):

@@ -42,6 +42,10 @@ def is_report(path: Path) -> bool:
     return re.match(rb"<!doctype html>.{,300}: fxhlo check</title>", _head(path), re.DOTALL) is not None
 
 
+def is_junit(path: Path) -> bool:
+    return re.search(rb"<testsuites?\b", _head(path)[:1000]) is not None
+
+
 def holds_outputs(path: Path) -> bool:
     """By the names of its arrays. A checkpoint may have a layer that is called `output`."""
     from safetensors import SafetensorError, safe_open

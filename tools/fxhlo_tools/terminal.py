@@ -7,14 +7,17 @@ import os
 import re
 import shutil
 import sys
+import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
 from fxhlo_tools.errors import CommandError
 
 BOLD, DIM, RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = "1", "2", "1;31", "32", "33", "34", "35", "36"
+
+_SECONDS_BETWEEN_NOTES = 10
 
 # Pattern to style. Where two match at one place the first wins. They run on megabytes, so each is linear.
 Styles = Mapping[str, str]
@@ -71,10 +74,37 @@ class Terminal:
             yield
 
     @contextlib.contextmanager
+    def counting(self, description: str, total: int) -> Iterator[Callable[[str], None]]:
+        """Gives a function to call after each step, with a remark. A log gets a line now and then, and no bar."""
+        if self.shows_progress:
+            from rich.console import Console
+            from rich.progress import MofNCompleteColumn, Progress
+
+            columns = *Progress.get_default_columns(), MofNCompleteColumn()
+            with Progress(*columns, console=Console(file=self.err), transient=True) as progress:
+                task = progress.add_task(description, total=total)
+                yield lambda remark: progress.update(task, advance=1, description=f"{description}: {remark}")
+            return
+        done, noted = 0, time.monotonic()
+
+        def advance(remark: str) -> None:
+            nonlocal done, noted
+            done += 1
+            if time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
+                self.note(f"{description}: {done} of {total}, {remark}")
+                noted = time.monotonic()
+
+        yield advance
+
+    @contextlib.contextmanager
     def tracing(self, description: str) -> Iterator[None]:
-        """Like `progress`, for work that calls torch.export: it prints the whole partial graph when it fails."""
-        with self.progress(description), contextlib.redirect_stderr(sys.stderr if self.debug else io.StringIO()):
+        """Like `progress`, for work that calls torch.export."""
+        with self.progress(description), self.without_partial_graphs():
             yield
+
+    def without_partial_graphs(self) -> contextlib.AbstractContextManager[object]:
+        """torch.export prints the whole of one when it fails."""
+        return contextlib.redirect_stderr(sys.stderr if self.debug else io.StringIO())
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:
@@ -86,6 +116,15 @@ class Terminal:
                 stack.callback(logging.disable, logging.root.manager.disable)
                 logging.disable(logging.CRITICAL)
             yield
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def write_file(path: Path, content: str | bytes) -> None:

@@ -1,11 +1,10 @@
 """`fxhlo ops`"""
 
 import argparse
-from collections.abc import Sequence
 
 from fxhlo_tools import options, sources
 from fxhlo_tools.errors import SUCCESS, UsageError
-from fxhlo_tools.terminal import RED, Terminal
+from fxhlo_tools.terminal import RED, Terminal, table
 
 SUMMARY = "list the supported ops, or those of one model, and how each is lowered"
 EXAMPLES = """\
@@ -30,7 +29,7 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
             from fxhlo.lowering import inventory
 
             kinds = inventory.built_in()
-        terminal.print(_table([("op", "lowered by"), *kinds.items()]))
+        terminal.print(table([("op", "lowered by"), *kinds.items()]))
     return SUCCESS
 
 
@@ -54,11 +53,6 @@ def _list_model(call: argparse.Namespace, terminal: Terminal) -> None:
     rows = [
         (name, str(count), "UNSUPPORTED" if name in refused else kinds[name]) for name, count in counts.most_common()
     ]
-    terminal.print(_table([("op", "nodes", "lowered by"), *rows]), {"UNSUPPORTED": RED})
+    terminal.print(table([("op", "nodes", "lowered by"), *rows]), {"UNSUPPORTED": RED})
     if refusal:
         raise refusal
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -5,9 +5,9 @@ import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fxhlo_tools import options, sources
+from fxhlo_tools import options, sources, suite
 from fxhlo_tools.errors import FAILURE, SUCCESS, UsageError
-from fxhlo_tools.overwriting import check_writable, holds_outputs
+from fxhlo_tools.overwriting import check_writable, holds_outputs, is_junit
 from fxhlo_tools.sources import saved
 from fxhlo_tools.terminal import GREEN, RED, Terminal, write_file
 
@@ -17,14 +17,15 @@ if TYPE_CHECKING:
     from fxhlo.checking.findings import OutputResult
     from fxhlo.runtime import Runtime
 
-SUMMARY = "run a saved program on inputs from a file, or on its sample"
+SUMMARY = "run a saved program on inputs from a file, or on its sample; or run a suite"
 EXAMPLES = """\
 examples:
   fxhlo run saved --inputs inputs.npz -o outputs.npz
   fxhlo run saved                    run the saved sample, and compare with its expected outputs
-  fxhlo run saved --backend iree"""
+  fxhlo run saved --backend iree
+  fxhlo run cases --backend mine.py:run --junit results.xml    every case that fxhlo suite wrote"""
 
-VERDICTS = {r"^ok\b": GREEN, r"^FAIL\b": RED}
+VERDICTS = {r"^(?:ok|PASS)\b": GREEN, r"^(?:FAIL|WRONG|REFUSED|CRASH|HANG|DAMAGED)\b": RED}
 _ELEMENTS_SHOWN = 6
 
 
@@ -42,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_tolerance,
         help="for the sample, in place of the verdict that `check` would give",
     )
+    group = parser.add_argument_group("for a suite")
+    group.add_argument(
+        "-k", metavar="PATTERN", action="append", default=[], help="only the cases that match; repeatable"
+    )
+    group.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    group.add_argument("--junit", metavar="FILE", type=Path, help="also write JUnit XML")
 
 
 def _array_file(text: str) -> Path:
@@ -58,16 +65,55 @@ def _tolerance(text: str) -> float:
 
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
+    is_suite = suite.is_named(call.model)
+    for flag in ("inputs", "output", "dynamic", "size", "dtype", *options.IMPORT_FLAGS) if is_suite else ():
+        if getattr(call, flag):
+            raise UsageError(f"{call.model} is a suite, so --{flag} does not apply")
+    if (call.k or call.json or call.junit) and not is_suite:
+        raise UsageError(f"-k, --json and --junit apply to a suite, and {call.model} has no {suite.INDEX}")
     if call.output:
         _check_output(call)
+    if call.junit:
+        check_writable(call.junit, call.model, is_junit)
     with contextlib.ExitStack() as stack:
         backend = options.backend(call) or call.device
         if timeout := options.timeout(call):
             from fxhlo.backends.child import Child
 
             backend = stack.enter_context(Child(backend or "cpu", timeout, call.cache))
+        if is_suite:
+            return _run_suite(backend, call, terminal)
         program, sample = _program(call, terminal, device=None, backend=backend)
         return _run(program._runtime, sample, call, terminal)
+
+
+def _run_suite(backend: Any, call: argparse.Namespace, terminal: Terminal) -> int:
+    with terminal.progress("Starting the back end"):
+        from fxhlo import backends
+        from fxhlo.backends.child import Child
+        from fxhlo_tools.suite import folder, running
+
+        cases = [
+            case for case in folder.read(Path(call.model)) if suite.is_chosen(call.k, case.name, case.op, case.module)
+        ]
+        if not cases:
+            raise UsageError(f"{call.model} has no case" + f" that matches -k {', '.join(call.k)}" * bool(call.k))
+        if isinstance(backend, Child):
+            backend.wait_until_ready()  # one that cannot start would fail each case in turn
+        found = backends.find(backend, call.cache)
+    verdicts = []
+    with terminal.counting("Running cases", len(cases)) as advance:
+        for case in cases:
+            verdicts.append(running.judge(Path(call.model), case, found, call.tolerance))
+            advance(f"{sum(not each.ok for each in verdicts)} failed")
+    name = call.backend or call.device or "xla"
+    if call.json:
+        terminal.print(running.as_json(verdicts, name))
+    else:
+        terminal.print(running.as_text(verdicts), VERDICTS)
+    if call.junit:
+        write_file(call.junit, running.as_junit(verdicts, name))
+    return SUCCESS if all(verdict.ok for verdict in verdicts) else FAILURE
 
 
 def _run(runtime: "Runtime", sample: "Sample | None", call: argparse.Namespace, terminal: Terminal) -> int:
