@@ -1,5 +1,7 @@
 """`hf:NAME`: a `transformers` model from the Hugging Face Hub or a folder, as its own class and unpatched."""
 
+import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -7,6 +9,7 @@ from unittest import mock
 import torch
 import transformers
 from transformers import dynamic_module_utils
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING, AutoImageProcessor
 
 from fxhlo_tools.errors import CommandError, UsageError, first_line
 from fxhlo_tools.model import Model
@@ -17,7 +20,33 @@ _OWN_CODE = "it needs its repository's own code, which hf: never runs; load it i
 
 
 def load(name: str, dtype: str | None, terminal: Terminal) -> Model:
-    return hub_inputs.with_example(_pretrained(name, dtype, terminal), f"hf:{name}")
+    module = _pretrained(name, dtype, terminal)
+    processor = functools.partial(image_processor, module.config, *_located(name))
+    return hub_inputs.with_example(module, f"hf:{name}", terminal.note, processor)
+
+
+def image_processor(config: Any, source: str | None = None, revision: str | None = None) -> Any:
+    """The one that is saved with the model, or else that of its type, with the sizes of its configuration."""
+    with contextlib.suppress(OSError, ValueError):
+        if source:
+            return AutoImageProcessor.from_pretrained(source, revision=revision or "main", trust_remote_code=False)
+    kinds = IMAGE_PROCESSOR_MAPPING[type(config)]
+    default = (kinds.get("pil") or kinds["torchvision"])()
+    parts = [vars(part) for part in hub_inputs.with_parts(config)]
+    shared = {
+        key: part[key]
+        for part in parts
+        for key in vars(default)
+        if type(part.get(key)) is type(vars(default)[key]) is int
+    }
+    return type(default)(**shared)
+
+
+def turn_off_caches(config: Any) -> None:
+    """Or each layer's keys and values would be results."""
+    for part in hub_inputs.with_parts(config):
+        if hasattr(part, "use_cache"):
+            part.use_cache = False
 
 
 def _located(name: str) -> tuple[str, str | None]:
@@ -48,9 +77,7 @@ def _pretrained(name: str, dtype: str | None, terminal: Terminal) -> Any:
         # A model builds its parts without our `trust_remote_code`. With no time to answer, they do not ask either.
         with mock.patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0):
             config = transformers.AutoConfig.from_pretrained(source, **options)
-            for part in hub_inputs.with_parts(config):
-                if hasattr(part, "use_cache"):
-                    part.use_cache = False  # or each layer's keys and values would be results
+            turn_off_caches(config)
             module, loading = _architecture(config).from_pretrained(
                 source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )

@@ -1,161 +1,218 @@
-"""Example inputs for a `transformers` model, from its configuration. They reach every part of it."""
+"""Example inputs for a `transformers` model, from its `forward`, its configuration and its image processor.
 
+The names of the parameters say which media a model takes. Each medium has a few usual forms, which are tried on the
+model in eager until it runs.
+"""
+
+import contextlib
+import functools
 import inspect
+import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from fxhlo_tools.errors import CommandError, UsageError, first_line
-from fxhlo_tools.flags import Place
-from fxhlo_tools.model import Axis, Inputs, Model
+from fxhlo_tools.errors import CommandError, first_line
+from fxhlo_tools.model import Model
+from fxhlo_tools.sources import examples, hub_text
+from fxhlo_tools.sources.examples import Keywords, Maker, Sizes
+from fxhlo_tools.sources.hub_images import Images
+from fxhlo_tools.sources.hub_sound import Sound
 
-# An input's shape. Axes that a user may set or make dynamic have a name.
-Shape = tuple[str | int, ...]
-
-# The names of the inputs that hold each medium.
+# The names of the input that holds each medium, the usual one first
 _MEDIA = {
-    "text": r"input_ids",
-    "images": r"\w*pixel_values\w*|\w+_patches",
-    "sound": r"input_values|input_features|audio_(values|features|input_features)",
+    "image": ("pixel_values", "image_pixel_values", "flattened_patches", "image_patches"),
+    "video": ("pixel_values_videos",),
+    "audio": ("input_features", "input_values", "audio_input_features", "audio_mel", "audio_values"),
 }
+_WORDS = {"image": "images", "video": "video", "audio": "sound"}
+# Inputs that are optional, but without which a part of the model would not run
+_WANTED = re.compile(
+    r"bbox|global_attention_mask|static_\w+_features|future_time_features|visual_(feats|pos|embeds)"
+    r"|states|actions|rewards|returns_to_go|timesteps"
+)
+_MOST_CALLS = 60
 
 
-def with_example(module: Any, source: str) -> Model:
-    def refusal(cause: str) -> CommandError:
-        return CommandError(
-            f"{source}: no example input is known for {type(module).__name__}{cause}; "
-            "return the model and its inputs from a function, and name that as file.py:function"
-        )
+class Form(NamedTuple):
+    """One way to give a model a medium."""
 
-    shapes, sizes = _input_shapes(module)
-    if not shapes:
-        raise refusal("")
-    if lacking := _media(inspect.signature(module.forward).parameters) - _media(shapes):
-        raise refusal(f" that holds its {' and '.join(sorted(lacking))}")
-    has_places = {"input_ids", "pixel_values"} <= shapes.keys() and _image_token(module) is not None
-
-    def examples(sizes: dict[str, int]) -> dict[str, torch.Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        concrete = {key: [sizes[n] if isinstance(n, str) else n for n in shape] for key, shape in shapes.items()}
-        return {key: _example(module, key, shape, generator) for key, shape in concrete.items()}
-
-    def make_inputs(sizes: dict[str, int]) -> Inputs:
-        inputs = examples(sizes)
-        if has_places:
-            _place_images(module, inputs)
-        return (), inputs
-
-    try:
-        if has_places:
-            sizes["length"] += _tokens_per_image(module, examples(sizes)["pixel_values"])
-        inputs = make_inputs(sizes)
-        idle = _idle_parts(module, inputs[1]) if len(_media(shapes)) > 1 else []
-    except Exception as error:
-        raise refusal(f", as it takes no plain text and image ({first_line(error)})") from error
-    if idle:
-        raise refusal(f" that reaches its {idle[0]}")
-    axes = {Place(key, i): Axis(n) for key, shape in shapes.items() for i, n in enumerate(shape) if isinstance(n, str)}
-    return Model(module, *inputs, axes=axes, make_inputs=make_inputs)
-
-
-def _media(names: Iterable[str]) -> set[str]:
-    return {medium for name in names for medium, pattern in _MEDIA.items() if re.fullmatch(pattern, name)}
-
-
-def _idle_parts(module: Any, inputs: dict[str, torch.Tensor]) -> list[str]:
-    """The models inside this one that a call passes by."""
-    called = set()
-    with torch.nn.modules.module.register_module_forward_pre_hook(lambda each, _: called.add(each)), torch.no_grad():
-        module(**inputs)
-    parts = [(name, each) for name, each in module.named_modules() if isinstance(each, transformers.PreTrainedModel)]
-    return [name for name, part in parts if called.isdisjoint(part.modules())]
-
-
-def _image_token(module: Any) -> int | None:
-    """The id that holds a place in the text for a piece of an image, as in LLaVA."""
-    return getattr(module.config, "image_token_id", None)
-
-
-def _tokens_per_image(module: Any, images: torch.Tensor) -> int:
-    owner = module if hasattr(module, "get_image_features") else module.base_model
-    with torch.no_grad():
-        features = owner.get_image_features(images[:1])
-    first = getattr(features, "pooler_output", features)[0]
-    return first.numel() // first.shape[-1]
-
-
-def _place_images(module: Any, inputs: dict[str, torch.Tensor]) -> None:
-    """Each row starts with its image."""
-    ids, token, count = inputs["input_ids"], _image_token(module), _tokens_per_image(module, inputs["pixel_values"])
-    if ids.shape[1] < count:
-        raise UsageError(f"the length must be at least {count}, the tokens that an image takes")
-    ids[ids == token] -= 1
-    ids[:, :count] = token
+    make: Callable[[Sizes], Keywords]
+    sizes: Sizes
+    count: int | None = None  # of the places that it takes in each row of text
 
 
 def with_parts(config: Any) -> Iterator[Any]:
     yield config
     for key in config.sub_configs:
-        if (part := getattr(config, key, None)) is not None:
+        if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
             yield from with_parts(part)
 
 
-def _setting(config: Any, *names: str, default: Any = None) -> Any:
-    """The first of these settings that the configuration, or a part of it, has."""
-    values = (getattr(part, name, None) for part in with_parts(config) for name in names)
-    return next((value for value in values if value is not None), default)
+def with_example(module: Any, source: str, note: Callable[[str], None], processor: Callable[[], Any]) -> Model:
+    """`processor` gives the model's image processor, or raises."""
+    search = _Search(module, functools.cache(processor))
+    # Video mostly goes through the tower for images, so a model is still whole without it.
+    attempts = [search.media]
+    if {"image", "video"} <= search.media.keys():
+        attempts.append({medium: key for medium, key in search.media.items() if medium != "video"})
+    for media in attempts:
+        if model := search.run(media):
+            if media != search.media:
+                note(f"{source}: no example is known for its video, so it is given none.")
+            if search.idle:
+                note(f"{source}: the example does not reach its {', '.join(search.idle)}.")
+            return model
+    holds = f" that holds its {' and '.join(_WORDS[each] for each in search.media)}" if search.media else ""
+    raise CommandError(
+        f"{source}: no example input is known for {type(module).__name__}{holds} ({search.failure}); "
+        "return the model and its inputs from a function, and name that as file.py:function"
+    )
 
 
-def _input_shapes(module: Any) -> tuple[dict[str, Shape], dict[str, int]]:
-    """The inputs of one ordinary call, and the default for each named size."""
-    config, accepted = module.config, inspect.signature(module.forward).parameters
-    wanted = {module.main_input_name} if isinstance(module.main_input_name, str) else set(module.main_input_name)
-    if not wanted <= accepted.keys():  # not every class overrides the default name
-        wanted = set(list(accepted)[:1])
-    wanted |= accepted.keys() & {"input_ids", "pixel_values"}  # CLIP and LLaVA take both
-    shapes: dict[str, Shape] = {}
-    sizes = {"batch": 2, "length": 16, "decoder_length": 8}
+class _Search:
+    def __init__(self, module: Any, processor: Callable[[], Any]) -> None:
+        self._module, self._processor = module, processor
+        self._maker = maker = Maker(module, with_parts(module.config))
+        self.media = {
+            medium: min(keys, key=lambda key: key not in (module.main_input_name, *maker.required))
+            for medium, names in _MEDIA.items()
+            if (keys := [name for name in names if name in maker.accepted])
+        }
+        if "grid_thw" in maker.accepted:  # a vision tower alone, whatever it calls its pixels
+            self.media["image"] = maker.accepted[0]
+        self._has_text = "input_ids" in maker.accepted
+        self.idle: list[str] = []
+        self.failure = ""
+        self._furthest = -1
 
-    if "input_ids" in wanted:
-        sizes["length"] = min(sizes["length"], max(_setting(config, "max_position_embeddings", default=16), 0) or 16)
-        shapes["input_ids"] = shapes["attention_mask"] = ("batch", "length")
-    if "pixel_values" in wanted:
-        side = _setting(config, "image_size", default=224)
-        sizes["height"], sizes["width"] = (side, side) if isinstance(side, int) else side[-2:]
-        frames = [config.num_frames] if hasattr(config, "num_frames") else []
-        shapes["pixel_values"] = ("batch", *frames, _setting(config, "num_channels", default=3), "height", "width")
-    if wanted & {"input_values", "input_features"}:
-        key = "input_values" if "input_values" in wanted else "input_features"
-        shapes[key], sizes["length"] = _audio_shape(config, key)
-    if shapes and config.is_encoder_decoder:
-        # A spectrogram of fixed length leaves the text as the only thing with a length.
-        length = "decoder_length" if any("length" in shape for shape in shapes.values()) else "length"
-        shapes["decoder_input_ids"] = ("batch", length)
-    return {key: shape for key, shape in shapes.items() if key in accepted}, sizes
+    def run(self, media: dict[str, str]) -> Model | None:
+        choices = [self._forms(medium, key) for medium, key in media.items()]
+        for forms in itertools.islice(itertools.product(*choices), _MOST_CALLS):
+            chosen = dict(zip(media, forms))
+            for extras in self._extras():
+                if model := self._fitted(chosen, extras):
+                    return model
+        return None
 
+    def _extras(self) -> list[list[str]]:
+        """The further inputs to try: those that are wanted, and then only those that are required."""
+        maker, extras = self._maker, list(self._maker.required)
+        if not (extras or self.media or self._has_text):
+            extras = [name for name in maker.accepted[:1] if name != "attention_mask"]
+        wanted = [name for name in maker.accepted if _WANTED.fullmatch(name) and name not in extras]
+        return [extras + wanted, extras] if wanted else [extras]
 
-def _audio_shape(config: Any, key: str) -> tuple[Shape, int]:
-    bins = _setting(config, "num_mel_bins")
-    if key == "input_features" and bins and (positions := _setting(config, "max_source_positions")):
-        return ("batch", bins, 2 * positions), 16  # Whisper's kind takes one fixed window
-    if features := bins or _setting(config, "input_feat_per_channel", "feature_projection_input_dim"):
-        return ("batch", "length", features), _setting(config, "max_length", default=100)
-    channels = [config.audio_channels] if hasattr(config, "audio_channels") else []
-    return ("batch", *channels, "length"), 16_000  # one second of sound
+    def _forms(self, medium: str, key: str) -> list[Form]:
+        """Those that the model's encoder for this medium takes, if it can be asked."""
+        if medium == "audio":
+            length = "sound_length" if self._has_text else "length"
+            forms = [Form(*each) for each in Sound(self._maker, key, length).forms()]
+        else:
+            images = Images(self._maker, key, medium == "video", self._processor)
+            forms = [Form(make, images.sizes) for make in images.forms()]
+        forms = [each for form in forms for each in self._with_and_without_descriptions(form, key)]
+        if not self._has_places(medium):
+            return forms
+        for at, form in enumerate(forms):
+            with contextlib.suppress(Exception):
+                return [form._replace(count=self._count(medium, form, form.sizes)), *forms[at + 1 :], *forms[:at]]
+        return forms
 
+    def _with_and_without_descriptions(self, form: Form, key: str) -> Iterator[Form]:
+        def keeping(names: list[str], sizes: Sizes) -> Keywords:
+            return {name: value for name, value in form.make(sizes).items() if name in names and value is not None}
 
-def _example(module: Any, key: str, shape: list[int], generator: torch.Generator) -> torch.Tensor:
-    if key == "attention_mask":
-        # The last row is padded by a quarter, since a mask of ones would hide a fault in masking.
-        mask = torch.ones(shape, dtype=torch.int64)
-        mask[-1:, max(shape[1] * 3 // 4, 1) :] = 0
-        return mask
-    if key.endswith("input_ids"):
-        text = module.config.get_text_config(decoder=key == "decoder_input_ids" or None)
-        vocabulary = _setting(text, "vocab_size", default=256)
-        # Special tokens, which change what some models do, gather at the two ends of a vocabulary.
-        return torch.randint(vocabulary // 10, vocabulary - vocabulary // 10, shape, generator=generator)
-    return torch.randn(shape, generator=generator).to(module.dtype)
+        def keys(names: list[str]) -> set[str]:
+            return set(keeping(names, form.sizes | {"batch": 1}))
+
+        full, bare = self._maker.accepted, [key, *self._maker.required]
+        yield form._replace(make=functools.partial(keeping, full))
+        with contextlib.suppress(Exception):  # there may be no processor
+            if keys(full) != keys(bare):
+                yield form._replace(make=functools.partial(keeping, bare))
+
+    def _has_places(self, medium: str) -> bool:
+        return self._has_text and hub_text.placeholder(self._maker, medium) is not None
+
+    def _count(self, medium: str, form: Form, sizes: Sizes) -> int:
+        """How many features the model's encoder makes of one row."""
+        name = f"get_{medium}_features"
+        encode = getattr(self._module if hasattr(self._module, name) else self._module.base_model, name)
+        parameters = list(inspect.signature(encode).parameters)
+
+        def arguments() -> Keywords:
+            first, *rest = form.make(sizes | {"batch": 2}).items()
+            return {parameters[0]: first[1]} | {key: value for key, value in rest if key in parameters}
+
+        features = self._maker.call(encode, arguments)
+        tensors = examples.tensors_in(getattr(features, "pooler_output", features))
+        return sum(each.numel() // each.shape[-1] for each in tensors) // 2
+
+    def _fitted(self, forms: dict[str, Form], extras: list[str]) -> Model | None:
+        """The model with these forms, if it runs. Where it counts other places than they have, its count is tried."""
+        counts = {medium: form.count or 1 for medium, form in forms.items() if self._has_places(medium)}
+        for _ in range(1 + 2 * len(counts)):
+            sizes = self._sizes(forms, counts)
+            recipe = functools.partial(self._inputs, forms, extras, counts)
+            if (error := self._failure(functools.partial(recipe, sizes))) is None:
+                recounting = functools.partial(self._recounted, forms, extras, counts, sizes)
+                return examples.as_model(self._module, recounting, sizes, recipe)
+            mismatch = re.search(r"tokens:? (\d+),? features:? (\d+)", str(error))
+            given, wanted = map(int, mismatch.groups()) if mismatch else (0, 0)
+            named = [medium for medium in counts if medium in str(error).lower()] or list(counts)
+            if not (wrong := [medium for medium in named if counts[medium] * sizes["batch"] == given]):
+                return None
+            counts = counts | {wrong[0]: wanted // sizes["batch"] if wanted != given else 0}
+        return None
+
+    def _recounted(
+        self, forms: dict[str, Form], extras: list[str], counts: dict[str, int], default: Sizes, sizes: Sizes
+    ) -> Keywords:
+        counts = dict(counts)
+        for medium in counts:
+            if any(sizes[name] != default[name] for name in forms[medium].sizes):
+                counts[medium] = self._count(medium, forms[medium], sizes)
+        return self._inputs(forms, extras, counts, sizes)
+
+    def _sizes(self, forms: dict[str, Form], counts: dict[str, int]) -> Sizes:
+        limit = self._maker.setting("max_position_embeddings", default=0)
+        length = (min(16, limit) if limit > 0 and not counts else 16) + len(hub_text.places(self._maker, counts))
+        sizes = {"batch": 2, "length": length, "decoder_length": 8}
+        return sizes | {name: size for form in forms.values() for name, size in form.sizes.items()}
+
+    def _inputs(self, forms: dict[str, Form], extras: list[str], counts: dict[str, int], sizes: Sizes) -> Keywords:
+        maker, inputs = self._maker, {}
+        maker.restart()
+        if self._has_text:
+            inputs |= hub_text.text(maker, sizes, counts)
+        for form in forms.values():
+            inputs |= form.make(sizes)
+        if "decoder_input_ids" in maker.accepted and self._decodes():
+            # Images, or a spectrogram of fixed length, leave the decoder's text as the only thing with a length.
+            is_second = self._has_text or any("length" in form.sizes for form in forms.values())
+            length = sizes["decoder_length" if is_second else "length"]
+            inputs["decoder_input_ids"] = hub_text.ids(maker, sizes["batch"], length, is_decoders=True)
+        inputs |= {name: hub_text.other(maker, name, sizes) for name in extras if name not in inputs}
+        return {name: inputs[name] for name in maker.accepted if inputs.get(name) is not None}
+
+    def _decodes(self) -> bool:
+        return not getattr(self._module.config, "use_decoder_only_language_model", False)
+
+    def _failure(self, make: Callable[[], Keywords]) -> Exception | None:
+        """The error of the call that got furthest is the one to show."""
+        called: set[torch.nn.Module] = set()
+        try:
+            with torch.nn.modules.module.register_module_forward_pre_hook(lambda each, _: called.add(each)):
+                self._maker.call(self._module, make)
+        except Exception as error:
+            if len(called) > self._furthest:
+                self._furthest, self.failure = len(called), f"{type(error).__name__}: {first_line(error)}"
+            return error
+        parts = {name: each for name, each in self._module.named_modules() if isinstance(each, transformers.PreTrainedModel)}  # fmt: skip
+        idle = [name for name, part in parts.items() if called.isdisjoint(part.modules())]
+        self.idle = [name for name in idle if not name.startswith(tuple(f"{each}." for each in idle))]
+        return None

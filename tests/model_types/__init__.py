@@ -1,0 +1,1 @@
+"""The sweep of `transformers`' model types."""

@@ -1,0 +1,208 @@
+"""Shrinks any model type of `transformers`, from its default configuration, and initialises it at random.
+
+Widths are all divided by one number, so that those that must be equal, or multiples of one another, stay so. One layer
+of each kind is kept. Where a model does not run like that, it is tried with fewer of its settings changed.
+"""
+
+import copy
+import functools
+import itertools
+import re
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+VOCABULARY = 256
+MOST_WEIGHTS = 120_000_000
+
+WIDTHS = re.compile(
+    r"(?!.*(vocab|_per_group|mel_|_layers|feature_projection_input|input_dim$|input_feat|patch_dim))"
+    r"(.*(hidden|intermediate|embed(ding)?|ffn|proj(ection)?|classifier_proj|pooler_output|head|feed_forward)_sizes?\w*"
+    r"|.*_dims?(_per_stage)?|dim(_\w+)?|d_\w+|dff|n_embd|.*_rank|.*_channels?(_list)?|.*_units|.*_width|num_filters"
+    r"|.*_(in|out)_features|.*feedforward|.*_d_(ssm|head|state)|mamba_headdim|mrope_section|coordinate_size|shape_size"
+    r"|(mask|fpn)_feature_size|num_pos_feats|query_pre_attn_scalar|intra_bottleneck_size|hc_lowrank)"
+)
+LAYER_COUNTS = re.compile(r"(?!.*(shared|dense|max_window|nextn))(\w*_layers?|layers|(\w+_)?depth|num_blocks)")
+LAYER_INDICES = re.compile(r".*(ind(ex|ic)es|idxs|_ids|layers?|_blocks)")
+STAGE_DEPTHS = re.compile(r"depths?|blocks_per_stage|stage_num_blocks|num_block_repeats|stage_numb_of_layers")
+TOKEN_IDS = re.compile(r".*(token_(ids?|index)|_id|suppress_tokens)")
+# The most that these settings are left with
+CAPS = {
+    r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
+    r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
+    r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+}
+LENGTHS = {
+    r"(max_position_embeddings|n_positions|n_ctx|max_seq_len)": 2048,
+    r"sliding_window(_size)?|attention_window|(mamba_)?chunk_size|attention_chunk_size|index_topk": 8,
+    r"max_source_positions": 48,
+    r"num_queries": 10,
+}
+
+
+class Plan(NamedTuple):
+    """What is shrunk."""
+
+    divisor: int = 8
+    layers: int = 1  # the fewest to keep, or 0 for all
+    vocabulary: bool = True
+    lengths: bool = True  # of windows, tables of positions and images
+
+
+# From the smallest model to the least changed
+PLANS = [
+    Plan(divisor, layers, vocabulary, lengths)
+    for layers, divisor in [(1, 8), (4, 8), (1, 2), (1, 1), (4, 2), (4, 1), (0, 8), (0, 1)]
+    for vocabulary, lengths in [(True, True), (True, False), (False, False)]
+]
+
+
+class NotShrunk(Exception):
+    pass
+
+
+@functools.cache
+def model_types():
+    """The class for each type that an auto class has: `AutoModel`'s, or else that of the first task."""
+    mappings = [value for name, value in vars(modeling_auto).items() if re.fullmatch(r"MODEL\w*_MAPPING_NAMES", name)]
+    classes = {}
+    for mapping in [modeling_auto.MODEL_MAPPING_NAMES, *mappings]:
+        for name, found in mapping.items():
+            classes.setdefault(name, found if isinstance(found, str) else found[0])
+    return dict(sorted(classes.items()))
+
+
+def shrunk_type(name, run, architecture=None, plans=PLANS, **settings):
+    """The smallest model of this type on which `run(model)` does not raise. `settings` go over the shrunk ones."""
+    architecture = architecture or getattr(transformers, model_types()[name])
+    given = _given().get(name, {})
+    default = transformers.AutoConfig.for_model(name, **copy.deepcopy(given.get("before", {})))
+    tried, errors = [], []
+    for plan in plans:
+        values = _merged(_shrunk(default.to_dict(), plan, {}), _merged(given.get("after", {}), settings))
+        if values in tried:
+            continue
+        tried.append(copy.deepcopy(values))
+        try:
+            model = _built(architecture, type(default).from_dict(values))
+            run(model)
+            return model
+        except ImportError:
+            raise
+        except Exception as error:
+            errors.append(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+    raise NotShrunk(" | ".join(list(dict.fromkeys(errors))[:3]))
+
+
+@functools.cache
+def _given():
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
+
+
+def _built(architecture, config):
+    with torch.device("meta"):
+        weights = sum(each.numel() for each in architecture._from_config(copy.deepcopy(config)).parameters())
+    if weights > MOST_WEIGHTS:
+        raise MemoryError("too many weights")
+    torch.manual_seed(0)
+    return architecture._from_config(config, dtype=torch.float32).eval()
+
+
+def _merged(values, changes):
+    return values | {
+        key: _merged(values[key], change) if isinstance(change, dict) and isinstance(values.get(key), dict) else change
+        for key, change in changes.items()
+    }
+
+
+def _each(function, value):
+    if isinstance(value, list | tuple):
+        return [_each(function, each) for each in value]
+    return function(value) if type(value) is int else value
+
+
+def _shrunk(values, plan, tokens):
+    """`tokens` has the new id of each special token, for all the parts of a model."""
+
+    def token(old):
+        return old if old < VOCABULARY // 2 else tokens.setdefault(old, VOCABULARY - 1 - len(tokens))
+
+    def narrower(width):
+        return width // plan.divisor if width % plan.divisor == 0 and width >= 2 * plan.divisor else width
+
+    values = _with_fewer_layers(values, plan.layers) if plan.layers else dict(values)
+    for key, value in values.items():
+        caps = CAPS | (LENGTHS if plan.lengths else {})
+        if isinstance(value, dict):
+            values[key] = _shrunk(value, plan, tokens) if key != "id2label" else value
+        elif (cap := next((caps[each] for each in caps if re.fullmatch(each, str(key))), None)) is not None:
+            values[key] = _each(functools.partial(min, cap), value)
+        elif key == "mrope_section":
+            sections = [each // plan.divisor for each in value]
+            values[key] = [sum(value) // plan.divisor - sum(sections[1:]), *sections[1:]]
+        elif WIDTHS.fullmatch(str(key)):
+            values[key] = _each(narrower, value)
+        elif plan.vocabulary and re.search("vocab(_size|$)", str(key)):
+            values[key] = _each(functools.partial(min, VOCABULARY), value)
+        elif plan.vocabulary and TOKEN_IDS.fullmatch(str(key)):
+            values[key] = _each(token, value)
+    if plan.lengths and type(patch := values.get("patch_size")) is int and patch > 4 and "image_size" in values:
+        values["image_size"] = _each(functools.partial(min, 4 * patch), values["image_size"])
+    return values
+
+
+def _with_fewer_layers(values, fewest):
+    values = dict(values)
+    for key, value in values.items():
+        if STAGE_DEPTHS.fullmatch(key := str(key)) and isinstance(value, list | tuple) and fewest == 1:
+            # Blocks often alternate, as Swin's windows do.
+            values[key] = [min(depth, 1 if stage else 2) for stage, depth in enumerate(value)]
+    if any("expert" in str(key) and value for key, value in values.items()):
+        fewest = max(fewest, 2)  # a dense layer may come first
+    counts = {key: n for key, n in values.items() if LAYER_COUNTS.fullmatch(str(key)) and type(n) is int and n > fewest}
+    original = dict(values)
+    for key, count in counts.items():
+        if not re.search("feature|extract|max_|min_|_id|select|insert|timestamp_layer|boundary", key):
+            kept = _kept_layers(original, values, count, fewest)
+            values[key] = len(kept)
+    return values
+
+
+def _kept_layers(original, values, count, fewest):
+    """The last layer of each kind. The lists in `values` that go by layer are cut to those."""
+    lists = {key: value for key, value in original.items() if isinstance(value, list | tuple) and value}
+    indices = {
+        key: value
+        for key, value in lists.items()
+        if LAYER_INDICES.fullmatch(key) and "token" not in key and all(type(i) is int and i <= count for i in value)
+    }
+    rows = {key: value for key, value in lists.items() if len(value) == count and key not in indices}
+    rows |= {key: indices.pop(key) for key in list(indices) if len(set(lists[key])) < len(lists[key]) == count}
+    first = {key: int(count in value or key == "out_indices") for key, value in indices.items()}  # some count from 1
+    own = {int(index): each for index, each in (original.get("per_layer_config") or {}).items()}
+
+    def kind(layer):
+        listed = [layer + first[key] in value for key, value in indices.items()]
+        # A model may need as many results as it lists.
+        is_apart = fewest > 2 and any(layer + first[key] in value for key, value in indices.items() if len(value) < 7)
+        patterns = [row[layer] for row in rows.values() if len(set(map(repr, row))) < 5]
+        return repr((patterns, listed, own.get(layer), layer if is_apart else None))
+
+    kept = set({kind(layer): layer for layer in range(count)}.values())
+    kept = sorted(kept | set(itertools.islice((i for i in range(count) if i not in kept), max(fewest - len(kept), 0))))
+    for key, row in rows.items():
+        values[key] = [row[layer] for layer in kept]
+    for key, listed in indices.items():
+        from_end = [max(i, -len(kept)) for i in listed if i < 0]
+        values[key] = [at + first[key] for at, layer in enumerate(kept) if layer + first[key] in listed] + from_end
+    if own:
+        values["per_layer_config"] = {str(at): own[layer] for at, layer in enumerate(kept) if layer in own}
+    if "out_indices" in indices:
+        values["out_features"] = None
+        values.pop("stage_names", None)
+    return kept
