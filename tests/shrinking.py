@@ -20,7 +20,7 @@ VOCABULARY = 256
 MOST_WEIGHTS = 120_000_000
 
 WIDTHS = re.compile(
-    r"(?!.*(vocab|_per_group|mel_|_layers|feature_projection_input|input_dim$|input_feat|patch_dim))"
+    r"(?!.*(vocab|_per_group|mel_|_layers|feature_projection_input|input_dim$|input_feat|patch_dim|pos_emb))"
     r"(.*(hidden|intermediate|embed(ding)?|ffn|proj(ection)?|classifier_proj|pooler_output|head|feed_forward)_sizes?\w*"
     r"|.*_dims?(_per_stage)?|dim(_\w+)?|d_\w+|dff|n_embd|.*_rank|.*_channels?(_list)?|.*_units|.*_width|num_filters"
     r"|.*_(in|out)_features|.*feedforward|.*_d_(ssm|head|state)|mamba_headdim|mrope_section|coordinate_size|shape_size"
@@ -49,6 +49,7 @@ class Plan(NamedTuple):
     """What is shrunk."""
 
     divisor: int = 8
+    whole_heads: bool = False  # fewer heads of attention, in place of narrower ones
     layers: int = 1  # the fewest to keep, or 0 for all
     vocabulary: bool = True
     lengths: bool = True  # of windows, tables of positions and images
@@ -56,9 +57,17 @@ class Plan(NamedTuple):
 
 # From the smallest model to the least changed
 PLANS = [
-    Plan(divisor, layers, vocabulary, lengths)
-    for layers, divisor in [(1, 8), (4, 8), (1, 2), (1, 1), (4, 2), (4, 1), (0, 8), (0, 1)]
-    for vocabulary, lengths in [(True, True), (True, False), (False, False)]
+    Plan(),
+    Plan(lengths=False),
+    Plan(divisor=4, whole_heads=True),
+    Plan(layers=4, lengths=False),
+    Plan(divisor=2, lengths=False),
+    Plan(divisor=1),
+    Plan(divisor=1, lengths=False),
+    Plan(divisor=4, whole_heads=True, layers=4, vocabulary=False, lengths=False),
+    Plan(layers=0, lengths=False),
+    Plan(divisor=1, layers=4, vocabulary=False, lengths=False),
+    Plan(divisor=1, layers=0, vocabulary=False, lengths=False),
 ]
 
 
@@ -142,15 +151,23 @@ def _shrunk(values, plan, tokens):
             values[key] = _shrunk(value, plan, tokens) if key != "id2label" else value
         elif (cap := next((caps[each] for each in caps if re.fullmatch(each, str(key))), None)) is not None:
             values[key] = _each(functools.partial(min, cap), value)
+        elif plan.whole_heads and re.search("head_dim|mrope_section|rotary_dim|_heads$", str(key)):
+            values[key] = _each(lambda heads: max(heads // plan.divisor, 1), value) if key.endswith("heads") else value
         elif key == "mrope_section":
             sections = [each // plan.divisor for each in value]
             values[key] = [sum(value) // plan.divisor - sum(sections[1:]), *sections[1:]]
+        elif value is None and re.fullmatch("(image|video|audio)_token_(id|index)", str(key)):
+            values[key] = tokens.setdefault(key, VOCABULARY - 1 - len(tokens))
         elif WIDTHS.fullmatch(str(key)):
             values[key] = _each(narrower, value)
         elif plan.vocabulary and re.search("vocab(_size|$)", str(key)):
             values[key] = _each(functools.partial(min, VOCABULARY), value)
         elif plan.vocabulary and TOKEN_IDS.fullmatch(str(key)):
             values[key] = _each(token, value)
+    text = values.get("text_config") or {}
+    for part in values.values():  # the defaults of a tower often belong to another size of the language model
+        for key in {"out_hidden_size", "text_hidden_size"} & set(part) if isinstance(part, dict) else ():
+            part[key] = text.get("hidden_size", part[key])
     if plan.lengths and type(patch := values.get("patch_size")) is int and patch > 4 and "image_size" in values:
         values["image_size"] = _each(functools.partial(min, 4 * patch), values["image_size"])
     return values

@@ -85,7 +85,7 @@ class Traces:
         store = self._first.store
         with internals.one_trace_at_a_time(), python_state.unchanged(self._model):
             slots = Snapshot(self._model).slots
-            for name in store.state if store.slots else ():
+            for name in store.state:
                 if name in slots:
                     slots[name].put(_like(slots[name].value, store.current(name)))
                 elif store.slots[name].is_weight:

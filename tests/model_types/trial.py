@@ -3,13 +3,18 @@
 import contextlib
 import functools
 import io
-import json
 import shutil
 import time
+from unittest import mock
 
+import torch
+
+from fxhlo.checking import checker
 from fxhlo_tools import cli
 from fxhlo_tools.sources import hub, hub_inputs
-from shrinking import NotShrunk, shrunk_type
+from fxhlo_tools.sources.hub_location import Location
+from fxhlo_tools.terminal import Terminal
+from shrinking import shrunk_type
 
 from ..conformance.outcomes import Outcome, Status
 
@@ -36,27 +41,35 @@ def save(name, folder):
     shutil.rmtree(folder, ignore_errors=True)
     try:
         shrunk_type(name, run).save_pretrained(folder)
-    except (NotShrunk, ImportError, AttributeError, ValueError) as error:
+    except Exception as error:
         return Status.LEFT_OUT, f"{type(error).__name__}: {' '.join(str(error).split())}"
-    (folder / "sizes.json").write_text(json.dumps(models[-1].sizes()))
     return Status.PASS, " ".join([*models[-1].kwargs, *notes])
 
 
 def dynamic_flags(folder):
-    """The batch and the lengths vary, and the second call has another size of each."""
-    sizes = json.loads((folder / "sizes.json").read_text())
-    other = {name: size + max(5, size // 4) for name, size in sizes.items() if name in ("length", "decoder_length")}
-    other = {"batch": 3} | other
-    return ["--dynamic", ",".join(other), "--at", ",".join(f"{name}={size}" for name, size in other.items())]
+    """The batch and the lengths vary, each if eager takes a second size of it. Empty if it takes none."""
+    model, other = hub.load(str(folder), Location(str(folder)), None, Terminal()), {}
+    for name, size in model.sizes().items():
+        sizes = {"batch": [3]} | dict.fromkeys(("length", "decoder_length"), (size + max(5, size // 4), 2 * size))
+        for each in sizes.get(name, ()):
+            with contextlib.suppress(Exception), torch.no_grad():
+                model.module(**model.with_sizes(other | {name: each}).kwargs)
+                other[name] = each
+                break
+    at = ",".join(f"{name}={size}" for name, size in other.items())
+    return ["--dynamic", ",".join(other), "--at", at] if other else []
 
 
 def check(mode, folder):
     out, err = io.StringIO(), io.StringIO()
     flags = dynamic_flags(folder) if mode == DYNAMIC else []
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    if mode == DYNAMIC and not flags:
+        return Status.LEFT_OUT, "eager takes no second size"
+    imports = mock.patch.object(checker, "import_captured", wraps=checker.import_captured)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), imports as imported:
         status = cli.main(["check", f"hf:{folder}", "--reproducer", str(folder / "reproducer"), *flags])
     (folder / f"{mode}.log").write_text(out.getvalue() + err.getvalue())
     if status == 0:
-        return Status.PASS, RETRACED * (RETRACED in out.getvalue())
+        return Status.PASS, RETRACED * (imported.call_count > 1)
     text = " ".join((out.getvalue() or err.getvalue()).split())[:600]
     return Status.WRONG if out.getvalue() else Status.REFUSED, text

@@ -8,7 +8,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from fxhlo_tools.sources import hub  # noqa: E402
+from fxhlo_tools.sources import hub, hub_location  # noqa: E402
 from fxhlo_tools.terminal import Terminal  # noqa: E402
 
 ENCODER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -19,6 +19,7 @@ WHISPER = TOKENS | {"vocab_size": 50, "d_model": 8, "num_mel_bins": 4, "max_sour
 WHISPER |= {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads", "ffn_dim")}
 WAVE = {"conv_dim": [4], "conv_stride": [400], "conv_kernel": [400], "num_conv_pos_embedding_groups": 2}
 LLAVA = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION, "image_token_index": 20}
+SOUND = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "num_mel_bins": 4, "max_source_positions": 6}
 IDS = {"input_ids": (2, 16), "attention_mask": (2, 16)}
 
 # class: (its settings, the inputs that it should be given)
@@ -35,9 +36,22 @@ MODELS = {
         LLAVA,
         {"input_ids": (2, 20), "attention_mask": (2, 20), "pixel_values": (2, 3, 8, 8)},
     ),
+    "Qwen2AudioForConditionalGeneration": (
+        {"audio_config": SOUND, "text_config": TEXT | {"num_key_value_heads": 2}, "audio_token_index": 20},
+        {
+            "input_ids": (2, 19),
+            "attention_mask": (2, 19),
+            "input_features": (2, 4, 12),
+            "feature_attention_mask": (2, 12),
+        },
+    ),
     "Wav2Vec2ForCTC": (TEXT | WAVE, {"input_values": (2, 16_000)}),
     "WhisperForConditionalGeneration": (WHISPER, {"input_features": (2, 4, 12), "decoder_input_ids": (2, 16)}),
 }
+
+
+def load(name, dtype=None):
+    return hub.load(name, hub_location.located(name)[0], dtype, Terminal())
 
 
 @pytest.fixture
@@ -52,7 +66,7 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_kind_of_model_gets_inputs_that_it_takes(saved, name):
-    model = hub.load(saved(name), None, Terminal())
+    model = load(saved(name))
     assert type(model.module) is getattr(transformers, name) and not model.module.training
     assert {key: tuple(tensor.shape) for key, tensor in model.kwargs.items()} == MODELS[name][1]
     output = model.module(**model.kwargs)
@@ -60,7 +74,7 @@ def test_each_kind_of_model_gets_inputs_that_it_takes(saved, name):
 
 
 def test_the_mask_has_real_padding_at_every_size(saved):
-    model = hub.load(saved("BertModel"), "bfloat16", Terminal())
+    model = load(saved("BertModel"), "bfloat16")
     assert model.module.dtype == torch.bfloat16
     for batch, length in [(2, 16), (1, 2), (5, 33)]:
         mask = model.with_sizes({"batch": batch, "length": length}).kwargs["attention_mask"]
@@ -96,11 +110,9 @@ def test_both_halves_of_llava_are_checked(fxhlo_command, saved):
     fxhlo_command("dump", name, "--size", "length=3").assert_one_line(2, "at least 4")
 
 
-def test_a_model_with_a_medium_that_gets_no_input_is_refused(fxhlo_command, tmp_path):
-    sound = {"d_model": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8}
-    config = transformers.Qwen2AudioConfig(audio_config=sound, text_config=TEXT | {"num_key_value_heads": 2})
-    transformers.Qwen2AudioForConditionalGeneration(config).save_pretrained(tmp_path)
-    fxhlo_command("check", "hf:.").assert_one_line(1, "holds its sound", "file.py:function")
+def test_a_model_with_a_medium_that_gets_no_input_is_refused(fxhlo_command, saved):
+    edit_config(folder := saved("LlavaForConditionalGeneration"), vision_feature_layer=7)
+    fxhlo_command("check", f"hf:{folder}").assert_one_line(1, "holds its images", "IndexError", "file.py:function")
 
 
 @pytest.mark.parametrize("name", ["BertWithOurHead", "AutoModel", "pipeline"])
@@ -132,12 +144,17 @@ def test_a_revision_reaches_the_configuration_and_the_weights(fxhlo_command, sav
     folder, revisions = saved("BertModel"), []
 
     def from_folder(load):
-        return lambda source, revision, **options: revisions.append((source, revision)) or load(folder, **options)
+        def noting(source, subfolder, revision, **options):
+            revisions.append((source, subfolder, revision))
+            return load(folder, **options)
+
+        return noting
 
     for kind in (transformers.AutoConfig, transformers.BertModel):
         monkeypatch.setattr(kind, "from_pretrained", from_folder(kind.from_pretrained))
-    hub.load("some/bert@refs/pr/1", None, Terminal())
-    assert revisions == [("some/bert", "refs/pr/1")] * 2
+    monkeypatch.setattr(hub_location.Location, "settings", lambda *_: {})
+    load("some/pipeline/bert@refs/pr/1")
+    assert revisions == [("some/pipeline", "bert", "refs/pr/1")] * 2
     fxhlo_command("dump", f"hf:{folder}@v1").assert_one_line(2, "has no revisions")
     fxhlo_command("dump", "hf:some/bert@").assert_one_line(2, "NAME@REVISION")
 

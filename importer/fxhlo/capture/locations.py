@@ -54,6 +54,12 @@ def last_users_frame(error: BaseException) -> FrameSummary | None:
     return next((frame for frame in frames if not _is_numpys_or_pythons(frame.filename)), None)
 
 
+def line_of(error: BaseException, template: str = "{file}:{line}") -> str:
+    """Where the user's code was when this was raised, or "". The template may also show its `code`."""
+    frame = last_users_frame(error)
+    return template.format(file=frame.filename, line=frame.lineno, code=frame.line) if frame else ""
+
+
 def _is_numpys_or_pythons(path: str) -> bool:
     is_pythons = path.startswith(os.path.dirname(os.__file__) + os.sep) and "-packages" not in path
     return is_pythons or path.startswith(os.path.dirname(numpy.__file__) + os.sep)

@@ -81,7 +81,8 @@ def _trace(calls: Calls, route: Route) -> Captured:
             raise _refusal_of(origin, calls, ()) from None
         if not calls.carrier.latest:
             raise
-        problem = f"Python needs its value, as for a branch{_line_of(error)}"
+        where = locations.line_of(error.__cause__ or error, " (at {file}:{line})")
+        problem = f"Python needs its value, as for a branch{where}"
         raise _refusal(calls, calls.carrier.latest, problem=problem) from error
 
 
@@ -120,11 +121,6 @@ def _dependence_behind(error: BaseException | None) -> Origin | None:
     while error is not None and not isinstance(error, Dependence):
         error = error.__cause__
     return error.origin if error else None
-
-
-def _line_of(error: Exception) -> str:
-    frame = locations.last_users_frame(error.__cause__ or error)
-    return f" (at {frame.filename}:{frame.lineno})" if frame else ""
 
 
 def _refusal_of(origin: Origin, calls: Calls, changed: Sequence[Change]) -> UnsupportedError:

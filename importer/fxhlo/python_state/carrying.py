@@ -30,7 +30,8 @@ from fxhlo.signature import Role
 
 aten = torch.ops.aten
 
-_DTYPES = {
+# The dtype of the tensor that stands for each kind of Python number
+NUMBERS = {
     bool: torch.bool,
     torch.SymBool: torch.bool,
     int: torch.int64,
@@ -87,10 +88,10 @@ class Carrier:
             and not isinstance(change.slot.holder, holders.Fixed)
             if (type(change.old) is bool) == (type(change.new) in (bool, torch.SymBool))
             if self.takes_flags or type(change.old) is not bool
-            if type(change.old) in (bool, int, float) and type(change.new) in _DTYPES and abs(change.old) < 2**63
+            if type(change.old) in (bool, int, float) and type(change.new) in NUMBERS and abs(change.old) < 2**63
         }
         for change in found.values():
-            dtype = torch.float64 if type(change.old) is float else _DTYPES[type(change.new)]
+            dtype = torch.float64 if type(change.old) is float else NUMBERS[type(change.new)]
             self.tensors[change.name] = torch.tensor(change.old, dtype=dtype, device="cpu")
         self.numbers |= found
         self.latest = list(found.values())
@@ -189,7 +190,7 @@ def _is_tensor(example: Any, tensor: torch.Tensor) -> bool:
 
 
 def _fits_number(number: Any, tensor: torch.Tensor) -> bool:
-    return _DTYPES.get(type(number)) in (tensor.dtype, torch.int64)
+    return NUMBERS.get(type(number)) in (tensor.dtype, torch.int64)
 
 
 def _is_lent_buffer(change: Change) -> bool:
@@ -199,5 +200,5 @@ def _is_lent_buffer(change: Change) -> bool:
 
 def _extreme(symbolic: Callable[..., Any], builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     is_symbolic = len(args) > 1 and not kwargs and any(isinstance(each, internals.SYMBOLIC) for each in args)
-    is_plain = all(type(each) in _DTYPES for each in args)
+    is_plain = all(type(each) in NUMBERS for each in args)
     return functools.reduce(symbolic, args) if is_symbolic and is_plain else builtin(*args, **kwargs)

@@ -15,8 +15,9 @@ from fxhlo.capture import predicates
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side
 from fxhlo.python_state import changes
+from fxhlo.python_state.carrying import NUMBERS
 from fxhlo.python_state.snapshot import Snapshot, is_dense
-from fxhlo.tracing.joining import GOES_ON, NUMBERS, RESULT
+from fxhlo.tracing.joining import GOES_ON, RESULT
 from fxhlo.tracing.plan import Again, Site
 from fxhlo.tracing.questions import Questions
 from fxhlo.tracing.regions import UNBOUND, Leave, Region

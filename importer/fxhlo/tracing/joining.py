@@ -9,6 +9,7 @@ import torch
 from fxhlo.adapters import storage
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.capture.graphs import type_of
+from fxhlo.python_state.carrying import NUMBERS
 from fxhlo.python_state.holders import Contents, Elements, Fixed, Holder, Items
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.python_state.unknown import Unknown
@@ -20,11 +21,6 @@ Outcome = dict[Holder, Contents]  # of the holders that a path has changed
 # Keys among a region's variables, which no variable of the model can have.
 RESULT, GOES_ON = "<result>", "<goes on>"
 
-NUMBERS = {
-    **dict.fromkeys((bool, torch.SymBool), torch.bool),
-    **dict.fromkeys((int, torch.SymInt), torch.int64),
-    **dict.fromkeys((float, torch.SymFloat), torch.float64),
-}
 _VALUES = (str, bytes, complex, torch.device, range, slice, frozenset, *NUMBERS)
 
 

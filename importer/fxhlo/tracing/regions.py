@@ -169,11 +169,11 @@ class Region:
         if not (is_statement and is_models):
             if self.recorder.once("is the example's", self.paths.is_examples_path):
                 raise error
-            return Failure(self.paths.untraced_message(_users_line(error)), error, is_raised=False)
+            return Failure(self.paths.untraced_message(locations.line_of(error)), error, is_raised=False)
         if any(map(rewriting.catches, locations.traced_frames(self.frame))):
             self.plan.drop(self.site)
         said = next(iter(str(error).strip().splitlines()), "")
-        where = _users_line(error) or f"{frame.f_code.co_filename}:{line}"
+        where = locations.line_of(error) or f"{frame.f_code.co_filename}:{line}"
         said = f": {said}" if said and not re.search(r"FakeTensor|\bu\d+\b", said) else ""
         return Failure(f"the model raises {type(error).__name__}{said}\n  at {os.path.basename(where)}", error, True)
 
@@ -232,8 +232,3 @@ def _modes() -> tuple[Any, ...]:
 
 def _changed_on(path: _Path) -> Iterable[Holder]:
     return () if isinstance(path.end, Failure) else path.end
-
-
-def _users_line(error: BaseException) -> str:
-    frame = locations.last_users_frame(error)
-    return f"{frame.filename}:{frame.lineno}" if frame else ""

@@ -69,13 +69,14 @@ def capture(
 
     `finish` may record more, and gives the outputs.
     """
-    helper, current = Helper(habits.symbolic, inspection.identical), list[Trace]()
+    helper = Helper(habits.symbolic, inspection.identical)
 
     def joined(*args: Any, **kwargs: Any) -> Any:
-        return current[-1].paths.call(MODEL, lambda: objects.call(step, *args, **kwargs), model, args, kwargs)
+        assert helper.paths
+        return helper.paths.call(MODEL, lambda: objects.call(step, *args, **kwargs), model, args, kwargs)
 
     def traced(holder: Any, function: Any, given: Any, shapes: Any, run: Callable[..., Any]) -> Captured:
-        current[:] = [trace := Trace(holder, function, given, shapes, options, plan, trained is not None)]
+        trace = Trace(holder, function, given, shapes, options, plan, trained is not None)
         helper.paths = trace.paths
         try:
             with trace.recording() as call:
@@ -163,13 +164,12 @@ class Trace:
         except Exception as error:
             if isinstance(error, NameError):
                 paths.notice_unbound(error)
+            where = locations.line_of(error, "\n  at {file}:{line}\n    {code}")
             if isinstance(error, UnsupportedError):
-                raise UnsupportedError(f"{error}{_where(error)}") from error.__cause__ or error
+                raise UnsupportedError(f"{error}{where}") from error.__cause__ or error
             what = "the model and its gradient" if self.is_training else "the model"
             cause = next(iter(str(error).strip().splitlines()), "")
-            raise UnsupportedError(
-                f"{what} cannot be traced: {type(error).__name__}: {cause}{_where(error)}"
-            ) from error
+            raise UnsupportedError(f"{what} cannot be traced: {type(error).__name__}: {cause}{where}") from error
 
     def _prepare_autograd(self, stack: contextlib.ExitStack) -> None:
         named = [op for op in self.options.named_ops() if schemas.is_composite(op)]
@@ -286,8 +286,3 @@ def _as_output(leaf: Any) -> Any:
             f"the model returns a {kind}, which no result of a module can stand for; return a tensor"
         )
     return leaf
-
-
-def _where(error: Exception) -> str:
-    frame = locations.last_users_frame(error)
-    return f"\n  at {frame.filename}:{frame.lineno}\n    {frame.line}" if frame else ""

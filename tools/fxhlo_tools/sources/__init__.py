@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from fxhlo_tools import extras, flags, options
 from fxhlo_tools.errors import UsageError
-from fxhlo_tools.sources import saved
+from fxhlo_tools.sources import hub_location, saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:
     from fxhlo_tools.model import Model
 
-FORMS = "a .pt2 file, a saved folder, file.py:function or hf:NAME"
+FORMS = "a .pt2 file, a saved folder, file.py:function, hf:NAME or timm:NAME"
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
         nargs="?" if optional else None,
         help="a .pt2 file from torch.export.save, or file.pt2:name if it holds several; a folder from fxhlo export; "
         "file.py:function, which returns a module and its example inputs; "
-        "or hf:NAME[@REVISION], a transformers model on the Hugging Face Hub or in a folder",
+        "hf:NAME[/SUBFOLDER][@REVISION], a model of transformers or diffusers on the Hugging Face Hub or in a folder; "
+        "or timm:NAME",
     )
     group.add_argument(
         "--dynamic",
@@ -66,10 +67,12 @@ def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
 
 def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
     if call.model.startswith("hf:"):
-        extras.require("transformers", extra="transformers", needed_by=call.model)
-        with terminal.progress("Loading torch and transformers"):
-            from fxhlo_tools.sources import hub
-        return hub.load(call.model.removeprefix("hf:"), call.dtype, terminal)
+        return _from_hub(call.model.removeprefix("hf:"), call.dtype, terminal)
+    if call.model.startswith("timm:"):
+        extras.require("timm", extra="timm", needed_by=call.model)
+        with terminal.progress("Loading torch and timm"):
+            from fxhlo_tools.sources import timm_models
+        return timm_models.load(call.model.removeprefix("timm:"), call.dtype, terminal)
 
     if match := re.fullmatch(r"(.+\.py)(?::(\w*))?", call.model, re.DOTALL | re.IGNORECASE):
         path = _existing_file(match[1])
@@ -96,12 +99,25 @@ def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
     return model
 
 
+def _from_hub(name: str, dtype: str | None, terminal: Terminal) -> "Model":
+    location, config = hub_location.located(name)
+    if "_class_name" in config:
+        extras.require("diffusers", extra="diffusers", needed_by=f"hf:{name}")
+        with terminal.progress("Loading torch and diffusers"):
+            from fxhlo_tools.sources import diffusion
+        return diffusion.load(name, location, config, dtype, terminal)
+    extras.require("transformers", extra="transformers", needed_by=f"hf:{name}")
+    with terminal.progress("Loading torch and transformers"):
+        from fxhlo_tools.sources import hub
+    return hub.load(name, location, dtype, terminal)
+
+
 def _existing_file(name: str) -> Path:
     path = Path(name)
     try:
         if path.is_dir():
             if (path / "config.json").is_file():
-                raise UsageError(f"{name} is a folder; if it holds a transformers model, name it as hf:{name}")
+                raise UsageError(f"{name} is a folder; if it holds a Hugging Face model, name it as hf:{name}")
             raise UsageError(f"{name} is a folder; a model is {FORMS}")
         with path.open("rb") as file:
             if not file.read(1):

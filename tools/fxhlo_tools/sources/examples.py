@@ -2,12 +2,13 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from fxhlo.adapters.torch_internals import pytree
+from fxhlo_tools.errors import CommandError, first_line
 from fxhlo_tools.flags import Place
 from fxhlo_tools.model import Axis, Model
 
@@ -31,6 +32,8 @@ class Maker:
         self.dtype = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
         self._widths: dict[str, int] = {}
         self._generator = torch.Generator()
+        self.called: set[torch.nn.Module] = set()  # by the last call
+        self._furthest: tuple[int, str] = -1, ""
 
     def restart(self) -> None:
         self._generator.manual_seed(0)
@@ -56,6 +59,7 @@ class Maker:
     def call(self, function: Callable[..., Any], make: Callable[[], Keywords]) -> Any:
         """Calls the model, or a method of it, and again for each width that it learns."""
         while True:
+            self.called.clear()
             inputs, before = make(), dict(self._widths)
             try:
                 with self._learning_widths(), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -64,9 +68,27 @@ class Maker:
                 if self._widths.items() <= before.items():
                     raise
 
+    def failure_of(self, make: Callable[[], Keywords]) -> Exception | None:
+        """Calls the model."""
+        try:
+            self.call(self.module, make)
+        except Exception as error:
+            if len(self.called) > self._furthest[0]:
+                self._furthest = len(self.called), f"{type(error).__name__}: {first_line(error)}"
+            return error
+        return None
+
+    def refusal(self, source: str, detail: str = "") -> CommandError:
+        """With the error of the call that got furthest."""
+        return CommandError(
+            f"{source}: no example input is known for {type(self.module).__name__}{detail} ({self._furthest[1]}); "
+            "return the model and its inputs from a function, and name that as file.py:function"
+        )
+
     @contextlib.contextmanager
     def _learning_widths(self) -> Iterator[None]:
         def look(layer: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            self.called.add(layer)
             if not (args and isinstance(args[0], torch.Tensor) and args[0].ndim):
                 return
             if isinstance(layer, torch.nn.modules.conv._ConvNd):
@@ -90,6 +112,18 @@ def _read(config: Any, name: str) -> Any:
         return config.get(name) if isinstance(config, Mapping) else getattr(config, name)
 
 
+def note_missing(source: str, weights: Collection[str], note: Callable[[str], None]) -> None:
+    if weights:
+        note(f"{source} lacks {len(weights)} of its weights, such as {min(weights)}; those are random.")
+
+
+def pair(size: Any) -> tuple[int, int]:
+    """A height and a width, from any of the ways in which a configuration gives them."""
+    if isinstance(size, Mapping):
+        return size["height"], size["width"]
+    return (size[-2:][0], size[-1]) if isinstance(size, list | tuple) else (size, size)
+
+
 def padding_mask(batch: int, length: int) -> torch.Tensor:
     """The last row is padded by a quarter, since a mask of ones would hide a fault in masking."""
     mask = torch.ones(batch, length, dtype=torch.int64)
@@ -99,7 +133,7 @@ def padding_mask(batch: int, length: int) -> torch.Tensor:
 
 def as_model(module: torch.nn.Module, recipe: Recipe, sizes: Sizes, shapes: Recipe | None = None) -> Model:
     """An axis gets the name of the one size that it follows. `shapes` is the recipe, or a quicker one."""
-    example, axes = Model(module, (), recipe(sizes)), {}
+    example = Model(module, (), recipe(sizes))
     found: dict[Place, list[Axis]] = {}
     for name, size in sizes.items():
         once, twice = (_shapes(module, (shapes or recipe)(sizes | {name: size + more})) for more in (1, 2))

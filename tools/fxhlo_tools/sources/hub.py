@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,33 +12,30 @@ from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPI
 
 from fxhlo_tools.errors import CommandError, UsageError, first_line
 from fxhlo_tools.model import Model
-from fxhlo_tools.sources import hub_inputs
+from fxhlo_tools.sources import examples, hub_inputs
+from fxhlo_tools.sources.hub_location import OWN_CODE, Location
 from fxhlo_tools.terminal import Terminal
 
-_OWN_CODE = "it needs its repository's own code, which hf: never runs; load it in a file.py:function"
 
-
-def load(name: str, dtype: str | None, terminal: Terminal) -> Model:
-    module = _pretrained(name, dtype, terminal)
-    processor = functools.partial(image_processor, module.config, *_located(name))
+def load(name: str, location: Location, dtype: str | None, terminal: Terminal) -> Model:
+    module = _pretrained(name, location, dtype, terminal)
+    processor = functools.partial(image_processor, module.config, location)
     return hub_inputs.with_example(module, f"hf:{name}", terminal.note, processor)
 
 
-def image_processor(config: Any, source: str | None = None, revision: str | None = None) -> Any:
+def image_processor(config: Any, location: Location | None = None) -> Any:
     """The one that is saved with the model, or else that of its type, with the sizes of its configuration."""
     with contextlib.suppress(OSError, ValueError):
-        if source:
-            return AutoImageProcessor.from_pretrained(source, revision=revision or "main", trust_remote_code=False)
+        if location:
+            return AutoImageProcessor.from_pretrained(location.source, trust_remote_code=False, **location.options())
     kinds = IMAGE_PROCESSOR_MAPPING[type(config)]
-    default = (kinds.get("pil") or kinds["torchvision"])()
-    parts = [vars(part) for part in hub_inputs.with_parts(config)]
-    shared = {
-        key: part[key]
-        for part in parts
-        for key in vars(default)
-        if type(part.get(key)) is type(vars(default)[key]) is int
-    }
-    return type(default)(**shared)
+    kind = kinds.get("pil") or kinds["torchvision"]
+    given, default = {key: value for part in hub_inputs.with_parts(config) for key, value in vars(part).items()}, kind()
+    sizes = {key: given[key] for key, value in vars(default).items() if type(value) is type(given.get(key)) is int}
+    for key in ("size", "crop_size") if type(given.get("image_size")) is int else ():
+        if sides := dict(getattr(default, key, None) or {}):
+            sizes[key] = dict.fromkeys(sides, given["image_size"])
+    return kind(**sizes)
 
 
 def turn_off_caches(config: Any) -> None:
@@ -49,48 +45,29 @@ def turn_off_caches(config: Any) -> None:
             part.use_cache = False
 
 
-def _located(name: str) -> tuple[str, str | None]:
-    """A folder or a repository, and the revision of the latter."""
-    location = Path(name).expanduser()  # a shell leaves the ~ of hf:~/model alone
-    if location.is_dir() and name:
-        if not (location / "config.json").is_file():
-            raise UsageError(f"hf:{name}: the folder has no config.json")
-        return str(location), None
-    repository, at, revision = name.partition("@")
-    if not repository or location.is_file() or (at and not revision):
-        raise UsageError(f"hf:{name}: expected NAME or NAME@REVISION on the Hugging Face Hub, or a model's folder")
-    if Path(repository).expanduser().is_dir():  # transformers would load it and pass over the revision
-        raise UsageError(f"hf:{name}: {repository} is a folder, which has no revisions")
-    if name.startswith((".", "/", "~")):
-        raise UsageError(f"hf:{name}: no such folder")
-    return repository, revision or None
-
-
-def _pretrained(name: str, dtype: str | None, terminal: Terminal) -> Any:
-    source, revision = _located(name)
+def _pretrained(name: str, location: Location, dtype: str | None, terminal: Terminal) -> Any:
     # These bars show a download's progress.
     bars = transformers.utils.logging
     bars.enable_progress_bar() if terminal.shows_progress else bars.disable_progress_bar()
     torch.manual_seed(0)
-    options = {"revision": revision or "main", "trust_remote_code": False}
+    options = location.options() | {"trust_remote_code": False}
     try:
         # A model builds its parts without our `trust_remote_code`. With no time to answer, they do not ask either.
         with mock.patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0):
-            config = transformers.AutoConfig.from_pretrained(source, **options)
+            config = transformers.AutoConfig.from_pretrained(location.source, **options)
             turn_off_caches(config)
             module, loading = _architecture(config).from_pretrained(
-                source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
+                location.source, config=config, dtype=dtype or "auto", output_loading_info=True, **options
             )
     except ImportError as error:  # its text ends with the install command
         raise CommandError(f"hf:{name}: {' '.join(str(error).split())}") from error
     except Exception as error:
-        cause = _OWN_CODE if "trust_remote_code" in str(error) else first_line(error)
+        cause = OWN_CODE if "trust_remote_code" in str(error) else first_line(error)
         raise UsageError(f"hf:{name}: cannot load it: {cause}") from error
     missing = sorted(loading["missing_keys"])
     if getattr(config, "auto_map", None) and (misfits := missing or sorted(loading["unexpected_keys"])):
-        raise UsageError(f"hf:{name}: transformers' {type(module).__name__} does not fit {misfits[0]}, so {_OWN_CODE}")
-    if missing:
-        terminal.note(f"hf:{name} lacks {len(missing)} of its weights, such as {missing[0]}; those are random.")
+        raise UsageError(f"hf:{name}: transformers' {type(module).__name__} does not fit {misfits[0]}, so {OWN_CODE}")
+    examples.note_missing(f"hf:{name}", missing, terminal.note)
     return module.eval()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxhlo_tools.sources.examples import Keywords, Maker, Sizes
+from fxhlo_tools.sources.examples import Keywords, Maker, Sizes, pair
 
 Form = Callable[[Sizes], Keywords]
 
@@ -20,19 +20,19 @@ class Images:
         towers = [each for each in maker.configs if re.search("vision|visual|vit|clip", each.model_type, re.I)]
         self._configs = [*[each for each in towers if each is not maker.configs[0]], *maker.configs]
         self._channels = self._setting("num_channels", "in_channels", "in_chans", default=3)
-        self._patch = _pair(self._setting("patch_size", "spatial_patch_size", default=16))[0]
+        self._patch = pair(self._setting("patch_size", "spatial_patch_size", default=16))[0]
         merges = ("spatial_merge_size", "merge_size", "merge_kernel_size", "pooling_kernel_size", "downsample_factor")
-        self._merge = int(_pair(self._setting(*merges, default=1))[0])
+        self._merge = int(pair(self._setting(*merges, default=1))[0])
         self._depth = self._setting("temporal_patch_size", "patch_temporal", default=1)
         side = self._setting("image_size", "img_size", "resolution")
-        is_grid = any(re.search("grid|position_ids|spatial_shapes", each) for each in maker.accepted if each != "position_ids")  # fmt: skip
+        is_grid = any(re.search("grid|_position_ids|spatial_shapes", each) for each in maker.accepted)
         self._grid = 2 * self._merge if self._merge > 1 else 4
-        height, width = _pair(side or (self._grid * self._patch if is_grid else 224))
+        height, width = pair(side or (self._grid * self._patch if is_grid else 224))
         self.sizes = {"height": height, "width": width}
 
     def forms(self) -> Iterator[Form]:
         stacks = [self._frames, self._channels_then_frames]
-        patches = [self._rows_of_patches, self._patches, self._rows_of_squares]
+        patches = [self._rows_of_patches, self._patches, self._rows_of_squares, self._rows_of_merged_patches]
         whole = [self._plain, self._one_tile, self._tiles, self._tiles_of_one_image]
         if any("grid" in name or name == "spatial_shapes" for name in self._maker.accepted):
             yield from patches + (stacks if self._is_video else whole)
@@ -40,19 +40,17 @@ class Images:
             yield from stacks + whole[:1] + patches
         else:
             yield from whole + patches + stacks
-        if not self._is_video:
-            yield self._processed
 
     def _setting(self, *names: str, default: Any = None, within: Any = ()) -> Any:
         return self._maker.setting(*names, default=default, within=within or self._configs)
 
     def _plain(self, sizes: Sizes) -> Keywords:
         maker, batch, side = self._maker, sizes["batch"], (sizes["height"], sizes["width"])
-        pixels = maker.normal(batch, maker.width("channels") if self._channels is None else self._channels, *side)
+        pixels = maker.normal(batch, self._channels, *side)
         mask = torch.ones(batch, *side, dtype=torch.int64)
         mask[-1:, :, max(side[1] * 3 // 4, 1) :] = 0
         inputs = {self._key: pixels, "pixel_mask": mask, "image_sizes": _each_row(batch, *side)}
-        inputs |= {"image_attention_mask": None, "dataset_index": torch.zeros(batch, dtype=torch.int64)}
+        inputs["dataset_index"] = torch.zeros(batch, dtype=torch.int64)
         for name in self._maker.accepted:
             if name in ("prompt_pixel_values", "prompt_masks"):
                 inputs[name] = maker.normal(*pixels.shape)
@@ -62,7 +60,7 @@ class Images:
                 inputs[name] = maker.uniform(batch, 1, 2, 2) * min(side)
             elif name.endswith("_pixel_values") and name != self._key:  # a second tower's, such as high_res_
                 tower = getattr(maker.configs[0], name.replace("pixel_values", "vision_config"), None)
-                inputs[name] = maker.normal(batch, self._channels, *_pair(getattr(tower, "image_size", side)))
+                inputs[name] = maker.normal(batch, self._channels, *pair(getattr(tower, "image_size", side)))
         return inputs
 
     def _stacked(self, sizes: Sizes, *counts: int) -> Keywords:
@@ -120,6 +118,10 @@ class Images:
     def _rows_of_patches(self, sizes: Sizes) -> Keywords:
         return self._on_grid(sizes, self._maker.normal(sizes["batch"] * self._grid**2, self._patch_size()))
 
+    def _rows_of_merged_patches(self, sizes: Sizes) -> Keywords:
+        shape = (sizes["batch"] * self._grid**2, self._patch_size() * self._merge**2)
+        return self._on_grid(sizes, self._maker.normal(*shape))
+
     def _rows_of_squares(self, sizes: Sizes) -> Keywords:
         shape = (sizes["batch"] * self._grid**2, self._channels, self._patch, self._patch)
         return self._on_grid(sizes, self._maker.normal(*shape))
@@ -127,20 +129,15 @@ class Images:
     def _patches(self, sizes: Sizes) -> Keywords:
         return self._on_grid(sizes, self._maker.uniform(sizes["batch"], self._grid**2, self._maker.width(self._key)))
 
-    def _processed(self, sizes: Sizes) -> Keywords:
+    def processed(self, sizes: Sizes) -> Keywords:
         """What the model's image processor makes of random pictures."""
         pictures = [self._maker.integers(0, 256, *self.sizes.values(), 3).byte().numpy() for _ in range(sizes["batch"])]
         inputs = dict(self._processor()(pictures, return_tensors="pt"))
         for name, value in inputs.items():
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 inputs[name] = value.to(self._maker.dtype)
-        return {self._key: inputs.get("pixel_values"), "grid_thw": inputs.get("image_grid_thw")} | inputs
-
-
-def _pair(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        return size["height"], size["width"]
-    return (size, size) if not isinstance(size, list | tuple) else (size[-2:][0], size[-1])
+        inputs = {self._key: inputs.get("pixel_values"), "grid_thw": inputs.get("image_grid_thw")} | inputs
+        return {name: value for name, value in inputs.items() if name in self._maker.accepted and value is not None}
 
 
 def _each_row(batch: int, *values: int) -> torch.Tensor:

@@ -12,15 +12,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 
-from fxhlo_tools.errors import CommandError, first_line
 from fxhlo_tools.model import Model
-from fxhlo_tools.sources import examples, hub_text
+from fxhlo_tools.sources import examples, hub_others, hub_text
 from fxhlo_tools.sources.examples import Keywords, Maker, Sizes
 from fxhlo_tools.sources.hub_images import Images
 from fxhlo_tools.sources.hub_sound import Sound
+from fxhlo_tools.sources.hub_text import Text
 
 # The names of the input that holds each medium, the usual one first
 _MEDIA = {
@@ -31,10 +30,10 @@ _MEDIA = {
 _WORDS = {"image": "images", "video": "video", "audio": "sound"}
 # Inputs that are optional, but without which a part of the model would not run
 _WANTED = re.compile(
-    r"bbox|global_attention_mask|static_\w+_features|future_time_features|visual_(feats|pos|embeds)"
-    r"|states|actions|rewards|returns_to_go|timesteps"
+    r"bbox|global_attention_mask|static_\w+_features|future_(values|time_features)|visual_(feats|pos|embeds)"
+    r"|decoder_input_values|states|actions|rewards|returns_to_go|timesteps"
 )
-_MOST_CALLS = 60
+_MOST_CALLS = 100
 
 
 class Form(NamedTuple):
@@ -42,7 +41,17 @@ class Form(NamedTuple):
 
     make: Callable[[Sizes], Keywords]
     sizes: Sizes
-    count: int | None = None  # of the places that it takes in each row of text
+    count: int = 2  # of the places that it takes in each row of text
+
+
+class Choice(NamedTuple):
+    """One way to call a model."""
+
+    forms: dict[str, Form]
+    text: Text | None
+    others: list[str]  # the inputs that are no medium
+    channels_first: bool  # in those of them that are features
+    counts: dict[str, int]  # of each medium's places in a row of text
 
 
 def with_parts(config: Any) -> Iterator[Any]:
@@ -55,88 +64,90 @@ def with_parts(config: Any) -> Iterator[Any]:
 def with_example(module: Any, source: str, note: Callable[[str], None], processor: Callable[[], Any]) -> Model:
     """`processor` gives the model's image processor, or raises."""
     search = _Search(module, functools.cache(processor))
+    whole = search.media()
     # Video mostly goes through the tower for images, so a model is still whole without it.
-    attempts = [search.media]
-    if {"image", "video"} <= search.media.keys():
-        attempts.append({medium: key for medium, key in search.media.items() if medium != "video"})
-    for media in attempts:
-        if model := search.run(media):
-            if media != search.media:
-                note(f"{source}: no example is known for its video, so it is given none.")
-            if search.idle:
-                note(f"{source}: the example does not reach its {', '.join(search.idle)}.")
-            return model
-    holds = f" that holds its {' and '.join(_WORDS[each] for each in search.media)}" if search.media else ""
-    raise CommandError(
-        f"{source}: no example input is known for {type(module).__name__}{holds} ({search.failure}); "
-        "return the model and its inputs from a function, and name that as file.py:function"
-    )
+    stills = [{medium: whole[medium] for medium in whole if medium != "video"}] * ({"image", "video"} <= whole.keys())
+    for media in (whole, *stills):
+        for choice in itertools.islice(search.choices(media), _MOST_CALLS):
+            if model := search.fitted(choice):
+                if media != whole:
+                    note(f"{source}: no example is known that holds video beside images, so it is given only images.")
+                if idle := search.idle_parts():
+                    note(f"{source}: the example does not reach its {', '.join(idle)}.")
+                return model
+    raise search.maker.refusal(source, f" that holds its {' and '.join(map(_WORDS.__getitem__, whole))}" * bool(whole))
 
 
 class _Search:
     def __init__(self, module: Any, processor: Callable[[], Any]) -> None:
         self._module, self._processor = module, processor
-        self._maker = maker = Maker(module, with_parts(module.config))
-        self.media = {
-            medium: min(keys, key=lambda key: key not in (module.main_input_name, *maker.required))
-            for medium, names in _MEDIA.items()
-            if (keys := [name for name in names if name in maker.accepted])
-        }
+        self.maker = Maker(module, with_parts(module.config))
+        self._takes_text = "input_ids" in self.maker.accepted
+
+    def media(self) -> dict[str, str]:
+        """The input for each medium that the model has an encoder for."""
+        maker, media = self.maker, {}
+        for medium, names in _MEDIA.items():
+            keys = [name for name in names if name in maker.accepted]
+            tower = "audio_config" if medium == "audio" else "vision_config"
+            if keys and getattr(self._module.config, tower, True) is not None:
+                media[medium] = min(keys, key=lambda key: key not in (self._module.main_input_name, *maker.required))
         if "grid_thw" in maker.accepted:  # a vision tower alone, whatever it calls its pixels
-            self.media["image"] = maker.accepted[0]
-        self._has_text = "input_ids" in maker.accepted
-        self.idle: list[str] = []
-        self.failure = ""
-        self._furthest = -1
+            media["image"] = maker.accepted[0]
+        return media
 
-    def run(self, media: dict[str, str]) -> Model | None:
-        choices = [self._forms(medium, key) for medium, key in media.items()]
-        for forms in itertools.islice(itertools.product(*choices), _MOST_CALLS):
-            chosen = dict(zip(media, forms))
-            for extras in self._extras():
-                if model := self._fitted(chosen, extras):
-                    return model
-        return None
+    def choices(self, media: dict[str, str]) -> Iterator[Choice]:
+        """The likeliest first."""
+        maker = self.maker
+        texts: list[Text | None] = [*hub_text.forms(maker)] if self._takes_text else [None]
+        if self._takes_text and media.keys() == {"audio"} and self._module.config.is_encoder_decoder:
+            texts = [None]  # its encoder takes either sound or text
+        required = [name for name in maker.required if name not in ("input_ids", *media.values())]
+        if not (maker.required or media or self._takes_text):
+            required = maker.accepted[:1]
+        wanted = [name for name in maker.accepted if name not in required and self._is_wanted(name)]
+        lists = [required + wanted, required] if wanted else [required]
+        orders = (False, True) if required and not media else (False,)
+        each_medium = [self._forms(medium, key, texts[0] is not None) for medium, key in media.items()]
+        # By the sum of their ranks, so that no medium's later forms wait for all of another's.
+        for ranked in sorted(itertools.product(*map(enumerate, each_medium)), key=lambda row: sum(at for at, _ in row)):
+            forms = {medium: form for medium, (_, form) in zip(media, ranked)}
+            for text, others, order in itertools.product(texts, lists, orders):
+                placed = [medium for medium in forms if text and self._has_places(medium)]
+                yield Choice(forms, text, others, order, {medium: forms[medium].count for medium in placed})
 
-    def _extras(self) -> list[list[str]]:
-        """The further inputs to try: those that are wanted, and then only those that are required."""
-        maker, extras = self._maker, list(self._maker.required)
-        if not (extras or self.media or self._has_text):
-            extras = [name for name in maker.accepted[:1] if name != "attention_mask"]
-        wanted = [name for name in maker.accepted if _WANTED.fullmatch(name) and name not in extras]
-        return [extras + wanted, extras] if wanted else [extras]
+    def _is_wanted(self, name: str) -> bool:
+        is_queried = name == "encoder_hidden_states" and "query_embeds" in self.maker.required
+        has_languages = name == "lang_ids" and self.maker.setting("languages", "num_languages")
+        return bool(_WANTED.fullmatch(name) or is_queried or has_languages)
 
-    def _forms(self, medium: str, key: str) -> list[Form]:
-        """Those that the model's encoder for this medium takes, if it can be asked."""
+    def _forms(self, medium: str, key: str, has_text: bool) -> list[Form]:
+        """The first is the one that the model's encoder for this medium takes, if that can be asked."""
         if medium == "audio":
-            length = "sound_length" if self._has_text else "length"
-            forms = [Form(*each) for each in Sound(self._maker, key, length).forms()]
+            forms = [Form(*each) for each in Sound(self.maker, key, "sound_length" if has_text else "length").forms()]
         else:
-            images = Images(self._maker, key, medium == "video", self._processor)
+            images = Images(self.maker, key, medium == "video", self._processor)
             forms = [Form(make, images.sizes) for make in images.forms()]
         forms = [each for form in forms for each in self._with_and_without_descriptions(form, key)]
-        if not self._has_places(medium):
-            return forms
-        for at, form in enumerate(forms):
+        if medium == "image":
+            forms.append(Form(images.processed, images.sizes))
+        for at, form in enumerate(forms) if has_text and self._has_places(medium) else ():
             with contextlib.suppress(Exception):
-                return [form._replace(count=self._count(medium, form, form.sizes)), *forms[at + 1 :], *forms[:at]]
+                count = self._count(medium, form, form.sizes)
+                return [each._replace(count=count) for each in forms[at:] + forms[:at]]
         return forms
 
     def _with_and_without_descriptions(self, form: Form, key: str) -> Iterator[Form]:
         def keeping(names: list[str], sizes: Sizes) -> Keywords:
             return {name: value for name, value in form.make(sizes).items() if name in names and value is not None}
 
-        def keys(names: list[str]) -> set[str]:
-            return set(keeping(names, form.sizes | {"batch": 1}))
-
-        full, bare = self._maker.accepted, [key, *self._maker.required]
+        full, bare = self.maker.accepted, [key, *self.maker.required]
         yield form._replace(make=functools.partial(keeping, full))
-        with contextlib.suppress(Exception):  # there may be no processor
-            if keys(full) != keys(bare):
-                yield form._replace(make=functools.partial(keeping, bare))
+        if keeping(full, form.sizes | {"batch": 1}).keys() - bare:
+            yield form._replace(make=functools.partial(keeping, bare))
 
     def _has_places(self, medium: str) -> bool:
-        return self._has_text and hub_text.placeholder(self._maker, medium) is not None
+        return hub_text.placeholder(self.maker, medium) is not None
 
     def _count(self, medium: str, form: Form, sizes: Sizes) -> int:
         """How many features the model's encoder makes of one row."""
@@ -148,71 +159,56 @@ class _Search:
             first, *rest = form.make(sizes | {"batch": 2}).items()
             return {parameters[0]: first[1]} | {key: value for key, value in rest if key in parameters}
 
-        features = self._maker.call(encode, arguments)
+        features = self.maker.call(encode, arguments)
         tensors = examples.tensors_in(getattr(features, "pooler_output", features))
         return sum(each.numel() // each.shape[-1] for each in tensors) // 2
 
-    def _fitted(self, forms: dict[str, Form], extras: list[str]) -> Model | None:
-        """The model with these forms, if it runs. Where it counts other places than they have, its count is tried."""
-        counts = {medium: form.count or 1 for medium, form in forms.items() if self._has_places(medium)}
-        for _ in range(1 + 2 * len(counts)):
-            sizes = self._sizes(forms, counts)
-            recipe = functools.partial(self._inputs, forms, extras, counts)
-            if (error := self._failure(functools.partial(recipe, sizes))) is None:
-                recounting = functools.partial(self._recounted, forms, extras, counts, sizes)
-                return examples.as_model(self._module, recounting, sizes, recipe)
-            mismatch = re.search(r"tokens:? (\d+),? features:? (\d+)", str(error))
-            given, wanted = map(int, mismatch.groups()) if mismatch else (0, 0)
-            named = [medium for medium in counts if medium in str(error).lower()] or list(counts)
-            if not (wrong := [medium for medium in named if counts[medium] * sizes["batch"] == given]):
+    def fitted(self, choice: Choice) -> Model | None:
+        """The model with such inputs, if it runs. Where it counts other places than they have, its count is tried."""
+        width = self.maker.setting("hidden_size", within=[self._module.config.get_text_config()], default=1)
+        for _ in range(1 + 2 * len(choice.counts)):
+            sizes, recipe = self._sizes(choice), functools.partial(self._inputs, choice)
+            if (error := self.maker.failure_of(functools.partial(recipe, sizes))) is None:
+                return examples.as_model(self._module, functools.partial(self._recounted, choice), sizes, recipe)
+            named = [medium for medium in choice.counts if medium in str(error).lower()]
+            if not (named and (mismatch := re.search(r"tokens:? \d+,? features:? (\d+)", str(error)))):
                 return None
-            counts = counts | {wrong[0]: wanted // sizes["batch"] if wanted != given else 0}
+            count = int(mismatch[1]) // sizes["batch"]
+            if count % width == 0 and count // width != choice.counts[named[0]]:  # some count every number
+                count //= width
+            choice = choice._replace(counts=choice.counts | {named[0]: count})
         return None
 
-    def _recounted(
-        self, forms: dict[str, Form], extras: list[str], counts: dict[str, int], default: Sizes, sizes: Sizes
-    ) -> Keywords:
-        counts = dict(counts)
-        for medium in counts:
-            if any(sizes[name] != default[name] for name in forms[medium].sizes):
-                counts[medium] = self._count(medium, forms[medium], sizes)
-        return self._inputs(forms, extras, counts, sizes)
+    def _recounted(self, choice: Choice, sizes: Sizes) -> Keywords:
+        resized = [each for each in choice.counts if not choice.forms[each].sizes.items() <= sizes.items()]
+        counts = {medium: self._count(medium, choice.forms[medium], sizes) for medium in resized}
+        return self._inputs(choice._replace(counts=choice.counts | counts), sizes)
 
-    def _sizes(self, forms: dict[str, Form], counts: dict[str, int]) -> Sizes:
-        limit = self._maker.setting("max_position_embeddings", default=0)
-        length = (min(16, limit) if limit > 0 and not counts else 16) + len(hub_text.places(self._maker, counts))
-        sizes = {"batch": 2, "length": length, "decoder_length": 8}
-        return sizes | {name: size for form in forms.values() for name, size in form.sizes.items()}
+    def _sizes(self, choice: Choice) -> Sizes:
+        limit = self.maker.setting("max_position_embeddings", default=0)
+        length = min(16, limit) if limit > 0 and not choice.counts else 16
+        sizes = {"batch": 2, "length": length + len(hub_text.places(self.maker, choice.counts)), "decoder_length": 8}
+        return sizes | {name: size for form in choice.forms.values() for name, size in form.sizes.items()}
 
-    def _inputs(self, forms: dict[str, Form], extras: list[str], counts: dict[str, int], sizes: Sizes) -> Keywords:
-        maker, inputs = self._maker, {}
+    def _inputs(self, choice: Choice, sizes: Sizes) -> Keywords:
+        maker = self.maker
         maker.restart()
-        if self._has_text:
-            inputs |= hub_text.text(maker, sizes, counts)
-        for form in forms.values():
+        inputs = choice.text.encoders(sizes, choice.counts) if choice.text else {}
+        for form in choice.forms.values():
             inputs |= form.make(sizes)
-        if "decoder_input_ids" in maker.accepted and self._decodes():
+        if "decoder_input_ids" in maker.accepted and not maker.setting("use_decoder_only_language_model"):
             # Images, or a spectrogram of fixed length, leave the decoder's text as the only thing with a length.
-            is_second = self._has_text or any("length" in form.sizes for form in forms.values())
+            is_second = choice.text or any("length" in form.sizes for form in choice.forms.values())
             length = sizes["decoder_length" if is_second else "length"]
-            inputs["decoder_input_ids"] = hub_text.ids(maker, sizes["batch"], length, is_decoders=True)
-        inputs |= {name: hub_text.other(maker, name, sizes) for name in extras if name not in inputs}
+            inputs["decoder_input_ids"] = (choice.text or Text(maker)).decoders(sizes["batch"], length)
+        for name in choice.others:
+            if name not in inputs:
+                inputs[name] = hub_others.example(maker, name, sizes, choice.channels_first)
         return {name: inputs[name] for name in maker.accepted if inputs.get(name) is not None}
 
-    def _decodes(self) -> bool:
-        return not getattr(self._module.config, "use_decoder_only_language_model", False)
-
-    def _failure(self, make: Callable[[], Keywords]) -> Exception | None:
-        """The error of the call that got furthest is the one to show."""
-        called: set[torch.nn.Module] = set()
-        try:
-            with torch.nn.modules.module.register_module_forward_pre_hook(lambda each, _: called.add(each)):
-                self._maker.call(self._module, make)
-        except Exception as error:
-            if len(called) > self._furthest:
-                self._furthest, self.failure = len(called), f"{type(error).__name__}: {first_line(error)}"
-            return error
-        parts = {name: each for name, each in self._module.named_modules() if isinstance(each, transformers.PreTrainedModel)}  # fmt: skip
-        idle = [name for name, part in parts.items() if called.isdisjoint(part.modules())]
-        self.idle = [name for name in idle if not name.startswith(tuple(f"{each}." for each in idle))]
-        return None
+    def idle_parts(self) -> list[str]:
+        """The models inside this one that the last call has passed by."""
+        modules = self._module.named_modules()
+        parts = {name: each for name, each in modules if isinstance(each, transformers.PreTrainedModel)}
+        idle = [name for name, part in parts.items() if self.maker.called.isdisjoint(part.modules())]
+        return [name for name in idle if not name.startswith(tuple(f"{each}." for each in idle))]

@@ -10,7 +10,10 @@ from fxhlo_tools.sources.examples import Keywords, Maker, Sizes
 Form = Callable[[Sizes], Keywords]
 
 _MASKS = ("input_features_mask", "feature_attention_mask", "audio_mel_mask", "padding_mask", "input_values_mask")
-_SAMPLES, _FRAMES = 16_000, 100  # one second of sound
+_BINS = ("num_mel_bins", "n_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")
+_USUAL_BINS = (128, 80)
+# About a second of sound. The second length is a multiple of most codecs' frames.
+_SAMPLES, _FRAMES = (16_000, 15_360), 100
 
 
 class Sound:
@@ -18,22 +21,25 @@ class Sound:
 
     def __init__(self, maker: Maker, key: str, length: str) -> None:
         self._maker, self._key, self._length = maker, key, length
-        self._bins = maker.setting("num_mel_bins", "n_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")  # fmt: skip
+        self._bins = maker.setting(*_BINS)
 
     def forms(self) -> Iterator[tuple[Form, Sizes]]:
         maker = self._maker
         frames = maker.setting("max_length", within=maker.configs[:1]) if self._bins else None
-        # Some encoders cut the frames into chunks.
-        frames = frames or 2 * maker.setting("n_window", default=_FRAMES // 2)
-        spectra = [(form, {self._length: frames}) for form in (self._frames_first, self._bins_first)]
+        frames = frames or 2 * maker.setting("n_window", default=_FRAMES // 2)  # some encoders cut them into chunks
+        spectra = [
+            (functools.partial(form, bins), {self._length: frames})
+            for bins in dict.fromkeys([self._bins, None, *_USUAL_BINS])
+            for form in (self._frames_first, self._bins_first)
+        ]
         if self._bins and (positions := maker.setting("max_source_positions")):  # Whisper's kind takes one fixed window
-            spectra.insert(0, (functools.partial(self._bins_first, frames=2 * positions), {}))
+            spectra.insert(0, (functools.partial(self._bins_first, self._bins, frames=2 * positions), {}))
         if size := maker.setting("spec_size"):
-            spectra.append((self._picture, {self._length: size}))
-        waves = [(form, {self._length: _SAMPLES}) for form in (self._wave, self._wave_in_channels)]
-        if maker.setting("audio_channels"):
-            waves.reverse()
-        yield from waves + spectra if "values" in self._key and not self._bins else spectra + waves
+            spectra.insert(0, (self._picture, {self._length: size}))
+        order = (self._wave, self._wave_in_channels)[:: -1 if maker.setting("audio_channels") else 1]
+        waves = [(form, {self._length: samples}) for samples in _SAMPLES for form in order]
+        is_spectrum = "values" not in self._key or (self._bins and not maker.setting("conv_stride"))
+        yield from spectra + waves if is_spectrum else waves + spectra
 
     def _with_masks(self, sound: torch.Tensor, length: int) -> Keywords:
         batch, mask = len(sound), torch.ones(len(sound), length, dtype=torch.int64)
@@ -42,9 +48,6 @@ class Sound:
             inputs["attention_mask"] = mask
         return inputs | {"is_longer": torch.zeros(batch, 1, dtype=torch.bool)}
 
-    def _width(self) -> int:
-        return self._maker.width(self._key) if self._bins is None else self._bins
-
     def _wave(self, sizes: Sizes) -> Keywords:
         return self._with_masks(self._maker.normal(sizes["batch"], sizes[self._length]), sizes[self._length])
 
@@ -52,14 +55,14 @@ class Sound:
         shape = (sizes["batch"], self._maker.setting("audio_channels", default=1), sizes[self._length])
         return self._with_masks(self._maker.normal(*shape), shape[2])
 
-    def _frames_first(self, sizes: Sizes) -> Keywords:
-        shape = (sizes["batch"], sizes[self._length], self._width())
+    def _frames_first(self, bins: int | None, sizes: Sizes) -> Keywords:
+        shape = (sizes["batch"], sizes[self._length], bins or self._maker.width(self._key))
         return self._with_masks(self._maker.normal(*shape), shape[1])
 
-    def _bins_first(self, sizes: Sizes, frames: int | None = None) -> Keywords:
-        shape = (sizes["batch"], self._width(), frames or sizes[self._length])
+    def _bins_first(self, bins: int | None, sizes: Sizes, frames: int | None = None) -> Keywords:
+        shape = (sizes["batch"], bins or self._maker.width(self._key), frames or sizes[self._length])
         return self._with_masks(self._maker.normal(*shape), shape[2])
 
     def _picture(self, sizes: Sizes) -> Keywords:
-        shape = (sizes["batch"], 1, sizes[self._length], self._width())
+        shape = (sizes["batch"], 1, sizes[self._length], self._bins)
         return self._with_masks(self._maker.normal(*shape), shape[2])

@@ -1,8 +1,8 @@
-"""Text for a model of `transformers`, with places for other media, and the inputs that are no medium."""
+"""Text for a model of `transformers`, with places for other media."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -32,17 +32,46 @@ def places(maker: Maker, counts: Mapping[str, int]) -> list[tuple[int, int]]:
     return row
 
 
-def text(maker: Maker, sizes: Sizes, counts: Mapping[str, int]) -> Keywords:
-    batch, length, start = sizes["batch"], sizes["length"], places(maker, counts)
-    if length < len(start):
-        raise UsageError(f"the length must be at least {len(start)}, the tokens that its {' and '.join(counts)} takes")
-    inputs = {"input_ids": ids(maker, batch, length), "attention_mask": padding_mask(batch, length)}
-    if start:
-        kinds = torch.zeros(batch, length, dtype=torch.int64)
-        inputs["input_ids"][:, : len(start)], kinds[:, : len(start)] = torch.tensor(start).T
-        inputs["attention_mask"][:, : len(start)] = 1
-        inputs |= {"mm_token_type_ids": kinds, "token_type_ids": (kinds == _KINDS["image"]).long()}
-    return inputs
+@dataclass(frozen=True)
+class Text:
+    """With `codebooks`, each place holds that many ids, as where they stand for sound."""
+
+    maker: Maker
+    codebooks: int = 0
+    in_rows: bool = False  # whether each codebook has a row of its own, or the last axis
+
+    def encoders(self, sizes: Sizes, counts: Mapping[str, int]) -> Keywords:
+        """`counts` has the places that each medium takes at the start of a row."""
+        batch, length, start = sizes["batch"], sizes["length"], places(self.maker, counts)
+        if length < len(start):
+            raise UsageError(f"the length must be at least {len(start)}, the places of its {' and '.join(counts)}")
+        has_decoder = "decoder_input_ids" in self.maker.accepted
+        tokens = ids(self.maker, *((batch, length) if has_decoder else self._shape(batch, length)))
+        inputs = {"input_ids": tokens, "attention_mask": padding_mask(batch, length)}
+        if start:
+            kinds = torch.zeros(batch, length, dtype=torch.int64)
+            tokens[:, : len(start)], kinds[:, : len(start)] = torch.tensor(start).T
+            inputs["attention_mask"][:, : len(start)] = 1
+            inputs |= {"mm_token_type_ids": kinds, "token_type_ids": (kinds == _KINDS["image"]).long()}
+        return inputs
+
+    def decoders(self, batch: int, length: int) -> torch.Tensor:
+        return ids(self.maker, *self._shape(batch, length), is_decoders=True)
+
+    def _shape(self, batch: int, length: int) -> tuple[int, ...]:
+        return (
+            (batch * self.codebooks, length)
+            if self.in_rows
+            else (batch, length, self.codebooks)[: 2 + bool(self.codebooks)]
+        )
+
+
+def forms(maker: Maker) -> list[Text]:
+    decoder = maker.configs[0].get_text_config(decoder=True)
+    if not (count := maker.setting("num_codebooks") or maker.setting("num_channels", within=[decoder])):
+        return [Text(maker)]
+    # Text may come beside the codebooks.
+    return [Text(maker), Text(maker, count, in_rows=True), Text(maker, count), Text(maker, count + 1)]
 
 
 def _vocabulary(maker: Maker, is_decoders: bool = False) -> int:
@@ -59,39 +88,3 @@ def ids(maker: Maker, *shape: int, is_decoders: bool = False) -> torch.Tensor:
     special = {each for name in names for part in maker.configs if isinstance(each := vars(part).get(name), int)}
     plain = next((each for each in range(count // 10, count) if each not in special), 0)
     return drawn.masked_fill(torch.isin(drawn, torch.tensor(sorted(special), dtype=torch.int64)), plain)
-
-
-def other(maker: Maker, name: str, sizes: Sizes) -> Any:
-    """An input that is no medium, by the conventions of its name, or None."""
-    batch, length = sizes["batch"], sizes["length"]
-    history = maker.setting("context_length", default=length) + max(maker.setting("lags_sequence", default=[0]))
-    series = maker.setting("num_input_channels", "input_size")
-    past = (batch, history, *[series] * bool(series and (series > 1 or not maker.setting("lags_sequence"))))
-    future = maker.setting("prediction_length", default=length)
-    if name.endswith("bbox"):  # left, top, right, bottom
-        return maker.integers(0, 100, batch, length, 2, 2).sort(dim=2).values.flatten(2)
-    if name == "global_attention_mask":
-        return (torch.arange(length) == 0).long().repeat(batch, 1)
-    if name.endswith("input_ids"):
-        return maker.integers(1, min(_vocabulary(maker), 30), batch, 8)
-    if name.endswith("attention_mask"):
-        return torch.ones(batch, length if name == "attention_mask" else 8, dtype=torch.int64)
-    if name in ("past_values", "future_values"):
-        return maker.normal(batch, history if name == "past_values" else future, *past[2:])
-    if name.endswith("observed_mask"):
-        return torch.ones(past, dtype=maker.dtype)
-    if name.endswith("time_features"):
-        return maker.normal(batch, future if "future" in name else history, maker.setting("num_time_features"))
-    if name == "past_values_padding":
-        return torch.zeros(past, dtype=torch.int64)
-    if name == "static_categorical_features" and (count := maker.setting("num_static_categorical_features")):
-        return torch.zeros(batch, count, dtype=torch.int64)
-    if name == "static_real_features" and (count := maker.setting("num_static_real_features")):
-        return maker.normal(batch, count)
-    if name in ("freq", "timesteps"):
-        return torch.zeros(batch, 1 if name == "freq" else length, dtype=torch.int64)
-    if name == "task_inputs":
-        return maker.integers(1, 30, batch, maker.setting("task_seq_len"))
-    if re.fullmatch(r"\w*(embeds|states|feats|_features|latents|actions|rewards|_to_go|_pos|inputs)", name):
-        return maker.normal(batch, length, maker.width(name))
-    return None
