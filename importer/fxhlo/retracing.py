@@ -24,6 +24,7 @@ from fxhlo.signature.structure import as_call
 from fxhlo_maps.errors import Error, InputError, UnsupportedError, UntracedError
 
 _TRACES_KEPT = 32
+_numbers = itertools.count(1)  # of all programs, since several may share a store
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
@@ -33,7 +34,7 @@ class Traces:
         # Only its shapes are needed, and it may be large.
         self._example = internals.pytree.tree_map_only(torch.Tensor, _hollow, objects.boxed(as_call(*example)))
         self._has_gradients = torch.is_grad_enabled()
-        self._runtimes, self._numbers = [first], itertools.count(1)  # the latest to serve a call comes first
+        self._runtimes = [first]  # the latest to serve a call comes first
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         refusal = None
@@ -95,7 +96,7 @@ class Traces:
 
     def _renamed(self, captured: Captured, names: set[str]) -> Captured:
         """Each trace numbers its own constants."""
-        number, sources = next(self._numbers), list(captured.sources)
+        number, sources = next(_numbers), list(captured.sources)
         for index, source in enumerate(sources):
             if source.name in self._first.store.state and not source.is_input:
                 sources[index] = source._replace(role=Role.BUFFER) if source.role is Role.CONSTANT else source

@@ -64,6 +64,7 @@ class Captured:
     shows_contiguous: bool = False
     holders: dict[str, str] = field(default_factory=dict)  # see `merge_tied_weights`
     is_partial: bool = False  # whether the model has paths that the graph lacks
+    assigns: bool = False  # whether the model changes anything in Python, which another of its methods could read
 
 
 def from_exported(program: ExportedProgram) -> Captured:

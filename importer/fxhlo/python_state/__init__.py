@@ -37,6 +37,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
         while True:
             captured = _trace(calls, route)
             changed = calls.changes
+            captured.assigns = bool(changed or calls.carrier.tensors)
             if calls.draws.torch_seeded_at and any(map(draws_numbers, captured.graph.nodes)):
                 raise UnsupportedError(
                     f"the model seeds torch's generator (at {calls.draws.torch_seeded_at}), so that eager repeats its "

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,12 +26,20 @@ def owner_of(model: Any) -> torch.nn.Module | None:
     return owner if isinstance(owner, torch.nn.Module) else None
 
 
+class Sharing(functools.partial):
+    """A method that has some state in common with other methods, so that it is carried whatever this one does."""
+
+    state: Mapping[str, torch.dtype]
+
+
 class Calls:
     def __init__(self, model: Any) -> None:
         self.model, self.owner = model, owner_of(model)
         self.real = Snapshot(model)  # before any trace
         self.seen = self.real  # as the latest call began
         self.carrier, self.draws = Carrier(self.real), Draws()
+        if isinstance(model, Sharing):
+            self.carrier.add_shared(model.state)
         self.changes: list[changes.Change] = []  # those of the latest call that were not carried over
 
     @contextlib.contextmanager

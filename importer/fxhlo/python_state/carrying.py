@@ -8,7 +8,7 @@ import builtins
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +51,16 @@ class Carrier:
         self.takes_flags = False
         self._written: list[torch.Tensor] = []
         self.latest: list[Change] = []  # what was added last, and so is to blame if the next trace fails
+
+    def add_shared(self, dtypes: Mapping[str, torch.dtype]) -> None:
+        """Those that another method makes state."""
+        for name in [name for name in dtypes if name in self._real.slots]:
+            slot = self._real.slots[name]
+            if isinstance(slot.value, torch.Tensor):
+                self.tensors[name] = slot.value
+            else:
+                self.tensors[name] = torch.tensor(slot.value, dtype=dtypes[name], device="cpu")
+                self.numbers[name] = Change(slot, slot.value, slot.value)
 
     def add_tensors(self, changes: Sequence[Change], captured: Captured) -> bool:
         """Those that the call reads and then replaces. Tells whether there were any."""
