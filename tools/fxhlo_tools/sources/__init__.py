@@ -51,10 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
 
 
 def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
-    """The model that the call names, with `--dtype`, `--dynamic` and `--size` applied."""
+    """The model that the call names, with `--dtype`, `--dynamic`, `--size` and `--module` applied."""
     if saved.is_named(call):
         raise UsageError(f"{call.model} is a saved program, which holds no PyTorch model; dump, export and run take it")
     options.target(call)  # first, since its file may define ops that the model holds
+    options.op_set(call)  # so that a wrong file is refused before the long work
     model = _open(call, terminal)
     if call.dynamic:
         if model.dynamic_shapes is not None:
@@ -62,7 +63,13 @@ def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
         model = model.with_dynamic(call.dynamic)
     for sizes in call.size:
         model = model.with_sizes(sizes)
-    return model.with_dynamic_shapes() if call.dynamic else model
+    model = model.with_dynamic_shapes() if call.dynamic else model
+    if call.module is None:
+        return model
+    from fxhlo.options import Options
+
+    with terminal.tracing(f"Finding the inputs of {call.module}"):
+        return model.layer(call.module, Options(**options.from_call(call)))
 
 
 def _open(call: argparse.Namespace, terminal: Terminal) -> "Model":
