@@ -38,6 +38,10 @@ class Saved:
         return [lowered for modules in self.entry_points.values() for lowered in modules]
 
     @property
+    def by_name(self) -> dict[str, Sequence[Lowered]]:
+        return {name: modules for name, modules in self.entry_points.items() if name is not None}
+
+    @property
     def is_bundle(self) -> bool:
         return None not in self.entry_points
 

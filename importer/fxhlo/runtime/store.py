@@ -23,7 +23,8 @@ def joined_weights(modules: Sequence[Lowered]) -> Weights:
     for other in (lowered.weights for lowered in modules[1:]):
         tensors, holders = {**weights.tensors, **other.tensors, **weights.tensors}, {**weights.holders, **other.holders}
         weights = replace(weights.joined(other), tensors=tensors, holders=holders)
-    return weights
+    # A module that only reads some state has the model's own tensor for it, and one that writes has a copy.
+    return weights.updated({name: each.weights.tensors[name] for each in modules for name in each.signature.state})
 
 
 class Store:

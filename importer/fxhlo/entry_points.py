@@ -1,0 +1,156 @@
+"""Imports several methods of one model as modules in which one name means one tensor, so that they share a store."""
+
+import functools
+import operator
+import types
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph
+
+from fxhlo.capture import Captured, Source, graphs
+from fxhlo.capture.tied_weights import extent, refuse_overlapping_state
+from fxhlo.lowering import Lowered
+from fxhlo.options import Options
+from fxhlo.pipeline import import_captured
+from fxhlo.python_state.calls import Sharing
+from fxhlo.python_state.snapshot import Snapshot, is_dense
+from fxhlo.signature import Role
+from fxhlo.strategies import capture_model
+from fxhlo_maps.errors import UnsupportedError
+
+
+class Method(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    dynamic_shapes: Any = None
+
+
+def method_of(model: torch.nn.Module, name: str) -> Callable[..., Any]:
+    """A method, a submodule or a submodule's method, bound to the model, which then names the weights."""
+    try:
+        found = operator.attrgetter(name)(model)
+    except AttributeError:
+        raise ValueError(f"{type(model).__name__} has no method or submodule {name}") from None
+    if isinstance(found, torch.nn.Module):
+        return _bound(model, name, type(found).forward)
+    if not isinstance(found, types.MethodType):
+        raise ValueError(f"{name} is a {type(found).__name__}, not a method or a submodule")
+    return _bound(model, "__call__" if name == "forward" else name, found.__func__)  # `__call__` runs the hooks
+
+
+def _bound(model: torch.nn.Module, path: str, like: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(like)
+    def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return operator.attrgetter(path)(self)(*args, **kwargs)
+
+    return types.MethodType(call, model)
+
+
+def import_methods(
+    model: torch.nn.Module, methods: Mapping[str, Method], options: Options
+) -> dict[str, tuple[Method, Lowered]]:
+    """Also gives each method as it was traced, for further traces."""
+    captured = {name: capture_method(name, method, options) for name, method in methods.items()}
+    modules = lower_together(model, captured, options)
+    state = _state_of(modules.values())
+    if len(methods) > 1 and any(each.assigns for each in captured.values()):
+        state |= _assigned_state(model, methods, options)
+    # A trace of one method takes for a constant whatever else it only reads, and drops what it only assigns.
+    registered = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    if len(methods) > 1 and (held := {name: dtype for name, dtype in state.items() if name not in registered}):
+        methods = {name: method._replace(function=_sharing(method.function, held)) for name, method in methods.items()}
+        with warnings.catch_warnings(action="ignore"):
+            captured = {name: capture_method(name, method, options) for name, method in methods.items()}
+        modules = lower_together(model, captured, options)
+    return {name: (methods[name], modules[name]) for name in methods}
+
+
+def capture_method(name: str, method: Method, options: Options) -> Captured:
+    try:
+        return capture_model(*method, options)
+    except UnsupportedError as error:
+        error.add_note(f"The method is {name}.")
+        raise
+
+
+def _sharing(function: Callable[..., Any], state: Mapping[str, torch.dtype]) -> Sharing:
+    method = Sharing(function)
+    method.state = state
+    return method
+
+
+def _state_of(modules: Collection[Lowered]) -> dict[str, torch.dtype]:
+    return {
+        slot.name: slot.model_dtype
+        for each in modules
+        for slot in each.signature.stored
+        if slot.is_weight and slot.name in each.signature.state
+    }
+
+
+def _assigned_state(model: torch.nn.Module, methods: Mapping[str, Method], options: Options) -> dict[str, torch.dtype]:
+    """What one method assigns and another reads is state of a call that runs the reader first, and then the rest."""
+    modules = []
+    for first in methods:
+        order = [methods[name] for name in sorted(methods, key=lambda name: name != first)]
+        whole = functools.partial(types.MethodType(_in_turn, model), [method.function for method in order])
+        calls = [(method.args, method.kwargs) for method in order]
+        with warnings.catch_warnings(action="ignore"):
+            captured = capture_method(f"{first}, followed by the others", Method(whole, (calls,), {}), options)
+        modules += lower_together(model, {first: captured}, options).values()
+    return _state_of(modules)
+
+
+def _in_turn(model: torch.nn.Module, functions: Sequence[Callable[..., Any]], calls: Sequence[Any]) -> list[Any]:
+    return [function(*args, **kwargs) for function, (args, kwargs) in zip(functions, calls)]
+
+
+def lower_together(model: Any, captured: Mapping[str, Captured], options: Options) -> dict[str, Lowered]:
+    captured = _named_alike(model, captured)
+    modules = {name: import_captured(each, options).lowered for name, each in captured.items()}
+    state = _state_of(modules.values())
+    held = {source.name: source for each in captured.values() for source in each.sources if not source.is_input}
+    refuse_overlapping_state([*held.values()], [index for index, name in enumerate(held) if name in state])
+    for name, lowered in modules.items():
+        taken = {slot.name for slot in lowered.signature.stored}
+        if baked := state.keys() & lowered.weights.tensors.keys() - taken:
+            modules[name] = import_captured(_passing_on(captured[name], baked), options).lowered
+    return modules
+
+
+def _named_alike(model: Any, captured: Mapping[str, Captured]) -> dict[str, Captured]:
+    """Each trace numbers its own constants, and may reach a tensor by a path of its own."""
+    paths = {extent(slot.value): name for name, slot in reversed(Snapshot(model).slots.items()) if is_dense(slot.value)}
+    registered = {
+        extent(source.example): source.name
+        for each in reversed(captured.values())
+        for source in reversed(each.sources)
+        if source.role in (Role.PARAMETER, Role.BUFFER) and is_dense(source.example)
+    }
+    names = paths | registered
+
+    def renamed(method: str, sources: Sequence[Source]) -> list[Source]:
+        seen, result = set(), []
+        for source in sources:
+            if not source.is_input and is_dense(source.example) and (key := extent(source.example)) not in seen:
+                seen.add(key)  # a later source with this memory is merged into this one
+                is_named = source.role is not Role.CONSTANT and key not in paths  # as a number that is carried
+                source = source if is_named else source._replace(name=names.get(key, f"{source.name}@{method}"))
+            result.append(source)
+        return result
+
+    return {name: replace(each, sources=renamed(name, each.sources)) for name, each in captured.items()}
+
+
+def _passing_on(captured: Captured, names: Collection[str]) -> Captured:
+    """With an update of each of these to itself, which keeps its value out of the module."""
+    kept = [index for index, source in enumerate(captured.sources) if source.name in names and not source.is_input]
+    graph = Graph(captured.graph.owning_module)
+    outputs = graphs.leaves(graph.graph_copy(captured.graph, {}))
+    graph.output([*outputs, *(graphs.placeholders(graph)[index] for index in kept)])
+    return replace(captured, graph=graph, updated=[*captured.updated, *kept])
