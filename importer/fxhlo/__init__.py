@@ -1,9 +1,21 @@
 """Import PyTorch programs to pure StableHLO, run them on XLA, and check the numbers."""
 
 from fxhlo import backends, hlo, testing
-from fxhlo.api import check, export, export_gradients, export_training_step, import_graph, import_program, load
+from fxhlo.api import (
+    check,
+    export,
+    export_generator,
+    export_gradients,
+    export_methods,
+    export_training_step,
+    import_graph,
+    import_program,
+    load,
+)
+from fxhlo.bundle import Bundle
 from fxhlo.capture.marks import StableHLOCompositeBuilder
 from fxhlo.checking.report import Report
+from fxhlo.generation.generator import Generator
 from fxhlo.options import rule
 from fxhlo.program import Program
 from fxhlo_maps.errors import ArchiveError, Error, InputError, UnsupportedError
@@ -11,7 +23,9 @@ from fxhlo_maps.targets import Target, read_ops
 
 __all__ = [
     "ArchiveError",
+    "Bundle",
     "Error",
+    "Generator",
     "InputError",
     "Program",
     "Report",
@@ -21,7 +35,9 @@ __all__ = [
     "backends",
     "check",
     "export",
+    "export_generator",
     "export_gradients",
+    "export_methods",
     "export_training_step",
     "hlo",
     "import_graph",

@@ -1,5 +1,6 @@
 """The ways in."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fxhlo import archive, backends, capture, submodules
+from fxhlo.archive.folder import is_entry_name
+from fxhlo.backends.protocol import Backend
+from fxhlo.bundle import Bundle
 from fxhlo.checking import checker
 from fxhlo.checking.report import Report
+from fxhlo.entry_points import Method, import_methods, method_of
+from fxhlo.generation.generator import Generator
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
 from fxhlo.program import Program, TrainingStep
@@ -57,6 +63,60 @@ def import_graph(graph_module: GraphModule, example_args: Sequence[Any], **optio
         raise TypeError(f"expected a GraphModule, not a {type(graph_module).__name__}; see fxhlo.export")
     settings = Options(**options)
     return Program(import_captured(capture_graph(graph_module, example_args, settings), settings))
+
+
+def export_methods(
+    model: torch.nn.Module,
+    methods: Mapping[str, Sequence[Any]],
+    kwargs: Mapping[str, Mapping[str, Any]] | None = None,
+    *,
+    dynamic_shapes: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Bundle:
+    """Import several methods of a model, or submodules of it, as programs over one set of weights and state.
+
+    `methods` has each one's example arguments by its name. `kwargs` and `dynamic_shapes` go by the same names.
+    """
+    if not (isinstance(methods, Mapping) and methods and all(map(is_entry_name, methods))):
+        raise TypeError('expected example arguments by the names of methods, such as {"encode": (x,)}')
+    kwargs, shapes, settings = kwargs or {}, dynamic_shapes or {}, Options(**options)
+    for option, given in (("kwargs", kwargs), ("dynamic_shapes", shapes)):
+        if not isinstance(given, Mapping) or given.keys() - methods.keys():
+            raise ValueError(f"{option} is a dict by the names of the methods, which are {', '.join(methods)}")
+    calls = {
+        name: Method(method_of(_module(model), name), *as_call(args, kwargs.get(name)), shapes.get(name))
+        for name, args in methods.items()
+    }
+    imported = import_methods(model, calls, settings)
+
+    def traces(name: str, runtime: Runtime) -> Traces:
+        method = imported[name][0]
+        return Traces(runtime, method.function, (method.args, method.kwargs), method.dynamic_shapes, settings)
+
+    return Bundle({name: [lowered] for name, (_, lowered) in imported.items()}, backends.chosen_by(settings), traces)
+
+
+def export_generator(
+    model: Any,
+    *,
+    batch: int = 1,
+    max_length: int = 256,
+    chunk: int = 64,
+    max_source_length: int | None = None,
+    **options: Any,
+) -> Generator:
+    """Import a `transformers` model as static modules that generate, with the cache as their state.
+
+    A call takes up to `batch` rows, which may grow to `max_length` tokens. A prompt goes in `chunk` tokens at a time.
+    An encoder takes up to `max_source_length` tokens, by default `max_length`.
+    """
+    from fxhlo.generation import exporting, probe  # they import transformers
+
+    settings = Options(**options)
+    proven = probe.steps_for(model, batch, max_length, chunk, max_source_length)
+    modules = {name: [lowered] for name, lowered in exporting.modules_of(proven, settings).items()}
+    description = exporting.description_of(model) | dataclasses.asdict(proven.layout)
+    return Generator(modules, backends.chosen_by(settings), description, {})
 
 
 def export_gradients(
@@ -135,13 +195,22 @@ def load(
     device: Any = None,
     backend: Any = None,
     cache: str | os.PathLike[str] | None = None,
-) -> Program:
-    """Open what `Program.save` wrote. This needs none of the model's code, and runs none from the folder.
+) -> Any:
+    """Open a saved `Program`, `Bundle` or `Generator`.
 
+    This needs none of the model's code, and runs none from the folder.
     `device`, `backend` and `cache` are as for `export`.
     """
     chosen = backends.chosen_by(Options(device=device, backend=backend, cache=cache))
-    return Program(Runtime(archive.read(Path(folder)).modules[0], chosen))
+    return opened(archive.read(Path(folder)), chosen)
+
+
+def opened(saved: archive.Saved, backend: Backend) -> Program | Bundle:
+    if saved.generation is not None:
+        return Generator(saved.by_name, backend, saved.generation, saved.attachments)
+    if saved.is_bundle:
+        return Bundle(saved.by_name, backend)
+    return Program(Runtime(saved.modules[0], backend))
 
 
 def _module(model: Any) -> torch.nn.Module:

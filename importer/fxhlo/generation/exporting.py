@@ -1,0 +1,71 @@
+"""From a `transformers` model to the modules of a generator."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fxhlo.capture import Captured, exporting
+from fxhlo.entry_points import Method, capture_method, lower_together
+from fxhlo.generation import cache
+from fxhlo.generation.probe import Proven, is_whisper
+from fxhlo.lowering import Lowered
+from fxhlo.options import Options
+
+CHUNK_AXIS, SOURCE_AXIS = "tokens", "source"
+
+
+def methods_of(proven: Proven) -> dict[str, tuple[Method, dict[str, int]]]:
+    """Each entry point, with the bounds of its dynamic sizes."""
+    steps, layout, run = proven
+    found = {}
+    if run.source:
+        bounds = {SOURCE_AXIS: steps.cache.encoded.shape[1]} if "input_ids" in run.source else {}
+        found["encode"] = _method(steps.encode, run.source, bounds)
+    prompt = {"input_ids": run.prompt[:, : layout.chunk], "attention_mask": run.mask[:, : layout.chunk]}
+    found["prefill"] = _method(steps.prefill, prompt, {CHUNK_AXIS: layout.chunk} if layout.chunk > 1 else {})
+    found["decode"] = _method(steps.decode, {"input_ids": run.tokens[:, :1]}, {})
+    return found
+
+
+def _method(function: Any, inputs: dict[str, torch.Tensor], bounds: dict[str, int]) -> tuple[Method, dict[str, int]]:
+    examples = [x.clone(memory_format=torch.contiguous_format) for x in inputs.values()]
+    shapes = [{1: name} for name in bounds for _ in inputs] or None
+    return Method(function, examples, {}, shapes), bounds
+
+
+def modules_of(proven: Proven, options: Options) -> dict[str, Lowered]:
+    methods, model = methods_of(proven), proven.steps.owner
+    with torch.no_grad():
+        captured = {name: _named(capture_method(name, method, options), model) for name, (method, _) in methods.items()}
+    modules = lower_together(model, captured, options)
+    return {name: _with_empty_cache(lowered) for name, lowered in modules.items()}
+
+
+def _named(captured: Captured, model: Any) -> Captured:
+    """Weights go by the model's own names."""
+    exporting.name_from_owner(captured)
+    return replace(captured, model=model)
+
+
+def _with_empty_cache(lowered: Lowered) -> Lowered:
+    """An import copies the state, and the copies of zeros need no memory."""
+    state = {name: lowered.weights.tensors[name] for name in lowered.signature.state if name.startswith("cache.")}
+    empty = {name: cache.zeros(tensor.shape, tensor.dtype) for name, tensor in state.items()}
+    return replace(lowered, weights=lowered.weights.updated(empty))
+
+
+def description_of(model: Any) -> dict[str, Any]:
+    """All that `generate` needs to know of the model, as JSON."""
+    config = model.generation_config.to_dict()
+    if is_whisper(model) and config.get("forced_decoder_ids") is None:
+        config["forced_decoder_ids"] = getattr(model.config, "forced_decoder_ids", None)
+    positions = "max_target_positions" if is_whisper(model) else "max_position_embeddings"
+    kept = {name: value for name, value in config.items() if value is not None and not name.startswith("_")}
+    kept.pop("transformers_version", None)
+    return {
+        "kind": "whisper" if is_whisper(model) else "encoder-decoder" if model.config.is_encoder_decoder else "decoder",
+        "positions": getattr(model.config, positions, None),
+        "config": json.loads(json.dumps(kept, default=repr)),
+    }

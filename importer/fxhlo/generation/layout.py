@@ -1,0 +1,12 @@
+"""What a generator's modules were made for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    batch: int
+    max_length: int  # of a row: padding, prompt and new tokens
+    chunk: int  # the most tokens that `prefill` takes
+    takes_padding: bool  # whether a padded prompt gives what it gives in eager
+    is_recurrent: bool

@@ -1,0 +1,176 @@
+"""Makes the steps for a model, and proves on a short prompt that they give the logits of its own `generate`.
+
+A model may use its cache in ways that buffers of a fixed length do not bear out, and nothing else would show that.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationMixin
+
+from fxhlo import python_state
+from fxhlo.generation.layout import Layout
+from fxhlo.generation.steps import Decoder, FromSpeech, FromText
+from fxhlo_maps.errors import UnsupportedError
+
+_PROMPT, _PIECE, _NEW_TOKENS, _PADDING = 6, 4, 3, 2
+_LONGEST_WINDOW_CROSSED = 128
+# Of the spread of the logits. The two sides differ only in how much padding their sums take in.
+_TOLERANCES = {torch.float16: 2**-6, torch.bfloat16: 2**-3}
+_TOLERANCE = 2**-12
+
+
+class Run(NamedTuple):
+    """One greedy generation in eager."""
+
+    source: dict[str, torch.Tensor]  # the encoder's inputs, if there is one
+    prompt: torch.Tensor
+    mask: torch.Tensor
+    tokens: torch.Tensor  # the new ones
+    logits: torch.Tensor
+    cache: Any
+
+    def calls(self, chunk: int) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        """The same for the entry points. The last `len(self.logits)` give the logits."""
+        if self.source:
+            yield "encode", self.source
+        for ids, mask in zip(self.prompt.split(chunk, 1), self.mask.split(chunk, 1)):
+            yield "prefill", {"input_ids": ids.contiguous(), "attention_mask": mask.contiguous()}
+        for ids in self.tokens[:, :-1].split(1, 1):
+            yield "decode", {"input_ids": ids.contiguous()}
+
+
+class Proven(NamedTuple):
+    steps: Decoder  # with an empty cache
+    layout: Layout
+    run: Run
+
+
+def steps_for(model: Any, batch: int, max_length: int, chunk: int, max_source_length: int | None) -> Proven:
+    source_length = max_length if max_source_length is None else max_source_length
+    sizes = {"batch": batch, "max_length": max_length, "chunk": chunk, "max_source_length": source_length}
+    for (name, size), least in zip(sizes.items(), (1, 4, 1, 2)):
+        if type(size) is not int or size < least:
+            raise ValueError(f"{name} must be an int of at least {least}, not {size!r}")
+    _refuse_unfit(model, max_length)
+    with torch.no_grad(), python_state.unchanged(model):
+        run = eager_run(model, batch, max_length, source_length, is_padded=False)
+        encoded = model.get_encoder()(**run.source, return_dict=True) if run.source else None
+
+        def made() -> Decoder:
+            if encoded is None:
+                return Decoder(model, run.cache, batch, max_length)
+            if is_whisper(model):
+                return FromSpeech(model, run.cache, batch, max_length, encoded, encoded[0].shape[1])
+            return FromText(model, run.cache, batch, max_length, encoded, source_length)
+
+        is_recurrent = made().cache.layers.is_recurrent
+        # A scan in `transformers` need not go on from an earlier state, so recurrent layers get one token at a time.
+        # Where a prompt's tokens see those after them, it cannot be cut at all.
+        ways = [(1, 1)] if is_recurrent else [(min(chunk, max_length), _PIECE), (max_length, max_length)]
+        problems = []
+        for longest, piece in ways:
+            if (problem := _problem(made(), run, piece)) is None:
+                padded = _padded_run(model, batch, max_length, source_length)
+                takes_padding = padded is not None and _problem(made(), padded, piece) is None
+                layout = Layout(batch, max_length, longest, takes_padding, is_recurrent)
+                return Proven(made(), layout, padded if padded and takes_padding else run)
+            problems.append(problem)
+    raise problems[0]
+
+
+def is_whisper(model: Any) -> bool:
+    return model.config.is_encoder_decoder and model.config.model_type == "whisper"
+
+
+def _refuse_unfit(model: Any, max_length: int) -> None:
+    name = type(model).__name__
+    if not isinstance(model, GenerationMixin):
+        raise TypeError(
+            f"expected a transformers model that can generate, such as an AutoModelForCausalLM, not a {name}"
+        )
+    if model.training:
+        raise ValueError("the model is in training mode; call model.eval() first")
+    if model.device.type == "meta":
+        raise UnsupportedError("a generator is proved against the model's own generate, which needs real weights")
+    if not is_whisper(model) and type(model).generate is not GenerationMixin.generate:
+        raise UnsupportedError(f"{name} has a generate of its own, which a generator does not implement")
+    if not is_whisper(model) and model.main_input_name != "input_ids":
+        raise UnsupportedError(f"{name} takes {model.main_input_name}; a generator takes text, or speech for Whisper")
+    config = model.config.get_text_config(decoder=True)
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *(each for each in ropes.values() if isinstance(each, dict))):
+        kind = rope.get("rope_type")
+        if kind in ("dynamic", "longrope"):
+            limit = config.max_position_embeddings if kind == "dynamic" else rope["original_max_position_embeddings"]
+            if max_length > limit:
+                raise UnsupportedError(
+                    f"after {limit} tokens the model changes its rotary frequencies ({kind}), which a generator does "
+                    f"not follow; give a max_length of at most {limit}"
+                )
+
+
+def eager_run(model: Any, batch: int, max_length: int, source_length: int, is_padded: bool) -> Run:
+    config, random = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(0)
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or 0
+    length = max(_PROMPT, window + 1 if window <= _LONGEST_WINDOW_CROSSED else 0)
+    count = min(_NEW_TOKENS, max_length // 2)
+    length = min(length, max_length - count)
+
+    def text(length: int, is_padded: bool) -> dict[str, torch.Tensor]:
+        vocabulary = min(model.get_input_embeddings().weight.shape[0], 90)  # special tokens tend to lie beyond
+        ids = torch.randint(min(4, vocabulary - 1), vocabulary, (batch, length), generator=random).to(model.device)
+        mask = torch.ones_like(ids)
+        mask[-1, : min(_PADDING, length - 1) * is_padded] = 0
+        return {"input_ids": ids, "attention_mask": mask}
+
+    if not model.config.is_encoder_decoder:
+        source, given = {}, text(length, is_padded)
+    else:
+        source = {"input_features": speech(model, batch, random)} if is_whisper(model) else {}
+        source = source or text(min(_PROMPT, source_length), is_padded)
+        given = source | {"decoder_input_ids": text(length - 1, is_padded=False)["input_ids"]}  # it adds a first
+    outputs = GenerationMixin.generate(
+        model,
+        **given,
+        **dict(do_sample=False, num_beams=1, num_return_sequences=1, stop_strings=None, max_time=None),
+        **dict(max_new_tokens=count, min_new_tokens=count, max_length=None, min_length=None),
+        **dict(use_cache=True, cache_implementation=None, prefill_chunk_size=None),
+        **dict(return_dict_in_generate=True, output_logits=True),
+    )
+    count = len(outputs.logits)
+    prompt, tokens = outputs.sequences[:, :-count], outputs.sequences[:, -count:]
+    mask = torch.ones_like(prompt) if source else given["attention_mask"]
+    return Run(source, prompt, mask, tokens, torch.stack(outputs.logits), outputs.cache)
+
+
+def speech(model: Any, batch: int, random: torch.Generator) -> torch.Tensor:
+    shape = batch, model.config.num_mel_bins, 2 * model.config.max_source_positions
+    return torch.randn(shape, generator=random).to(model.device, model.dtype)
+
+
+def _padded_run(model: Any, batch: int, max_length: int, source_length: int) -> Run | None:
+    try:
+        return None if is_whisper(model) else eager_run(model, batch, max_length, source_length, is_padded=True)
+    except ValueError:  # the model takes no mask
+        return None
+
+
+def _problem(steps: Decoder, run: Run, chunk: int) -> UnsupportedError | None:
+    subject = f"{type(steps.owner).__name__} does not work with a cache of fixed length"
+    try:
+        results = [getattr(steps, name)(**inputs) for name, inputs in run.calls(chunk)]
+    except Exception as error:
+        problem = UnsupportedError(f"{subject}: {type(error).__name__}: {error}")
+        problem.__cause__ = error
+        return problem
+    ours, theirs = torch.stack(results[-len(run.logits) :]), run.logits
+    finite = theirs[theirs.isfinite() & (theirs > torch.finfo(steps.owner.dtype).min)]
+    if not finite.numel():
+        return UnsupportedError(f"{type(steps.owner).__name__} gives no finite logits in eager")
+    allowed = _TOLERANCES.get(steps.owner.dtype, _TOLERANCE) * float(finite.max() - finite.min())
+    if torch.allclose(ours, theirs, rtol=0, atol=allowed):
+        return None
+    error = float((ours - theirs).nan_to_num(0).abs().max())
+    return UnsupportedError(f"{subject}: in eager, its logits then differ by {error:.2g} from those of its generate")
