@@ -22,7 +22,7 @@ from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
 from fxhlo.program import Program, TrainingStep
 from fxhlo.retracing import Traces
-from fxhlo.runtime import Runtime
+from fxhlo.runtime import Runtime, variants
 from fxhlo.signature.structure import as_call
 from fxhlo.strategies import capture_graph, capture_model
 from fxhlo.training.algorithms import algorithm_for
@@ -168,6 +168,7 @@ def check(
     precision: str | None = None,
     gradients: bool = False,
     timeout: float | None = None,
+    bounds: Mapping[str, int | Sequence[int]] | None = None,
     **options: Any,
 ) -> Report:
     """Import a module, a function or an exported program, run it, and compare what it gives with eager PyTorch.
@@ -175,8 +176,9 @@ def check(
     `more_inputs` holds an (args, kwargs) pair for each further call of the same module. `backend` is what runs it: see
     `fxhlo.backends.run`. With `every_node`, the nodes are examined even if the outputs agree. A `precision` says that
     the hardware multiplies in "bfloat16" or "tf32". `gradients` adds the backward pass. With a `timeout`, the back end
-    runs in a child process, and has that many seconds for each module. The other arguments are those of
-    `fxhlo.export`. Eager runs in the caller's grad mode. The model and its inputs are left as they were.
+    runs in a child process, and has that many seconds for each module. With `bounds`, the module is the one that
+    `Program.bounded` makes of them. The other arguments are those of `fxhlo.export`.
+    Eager runs in the caller's grad mode. The model and its inputs are left as they were.
     """
     if isinstance(model, Program):
         raise TypeError("check needs the model or its ExportedProgram, to run in eager, not an imported Program")
@@ -186,7 +188,7 @@ def check(
         part = submodules.cut(model, args, kwargs, dynamic_shapes, module, settings)
         calls = [(part.args, part.kwargs), *(submodules.first_visit(model, call, module).call for call in calls[1:])]
         model, dynamic_shapes = part.module, part.dynamic_shapes
-    return checker.check(model, calls, dynamic_shapes, settings, every_node, precision, gradients, timeout)
+    return checker.check(model, calls, dynamic_shapes, settings, every_node, precision, gradients, timeout, bounds)
 
 
 def load(
@@ -210,7 +212,7 @@ def opened(saved: archive.Saved, backend: Backend) -> Program | Bundle:
         return Generator(saved.by_name, backend, saved.generation, saved.attachments)
     if saved.is_bundle:
         return Bundle(saved.by_name, backend)
-    return Program(Runtime(saved.modules[0], backend))
+    return Program(variants.over_one_store(saved.modules, backend))
 
 
 def _module(model: Any) -> torch.nn.Module:

@@ -30,8 +30,7 @@ class Bundle(Mapping[str, Program]):
             name: [Runtime(lowered, backend, self._store) for lowered in each] for name, each in entry_points.items()
         }
         self._programs = {
-            name: Program(runtimes[0], traces and traces(name, runtimes[0]))
-            for name, runtimes in self._runtimes.items()
+            name: Program(runtimes, traces and traces(name, runtimes[0])) for name, runtimes in self._runtimes.items()
         }
 
     def __getitem__(self, name: str) -> Program:

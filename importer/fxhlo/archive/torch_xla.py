@@ -90,6 +90,8 @@ def _refuse_what_it_lacks(lowered: Lowered) -> None:
         raise ArchiveError(f"the torch-xla format has no place for {what}")
 
     signature = lowered.signature
+    if signature.bounds is not None:
+        refuse("the real sizes of a bounded program")
     if signature.ranges:
         refuse(f"size ranges, and the program has {', '.join(signature.ranges)}; specialize it first")
     for index in signature.updates:

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
+from fxhlo.backends.pjrt import Pjrt
 from fxhlo.capture import Captured, exporting
 from fxhlo.entry_points import Method, capture_method, lower_together
 from fxhlo.generation import cache
 from fxhlo.generation.probe import Proven, is_whisper
 from fxhlo.lowering import Lowered
 from fxhlo.options import Options
+from fxhlo.runtime import Runtime
+from fxhlo.signature import guards
 
 CHUNK_AXIS, SOURCE_AXIS = "tokens", "source"
 
@@ -40,7 +43,14 @@ def modules_of(proven: Proven, options: Options) -> dict[str, Lowered]:
     with torch.no_grad():
         captured = {name: _named(capture_method(name, method, options), model) for name, (method, _) in methods.items()}
     modules = lower_together(model, captured, options)
-    return {name: _with_empty_cache(lowered) for name, lowered in modules.items()}
+    return {name: _static(_with_empty_cache(modules[name]), bounds) for name, (_, bounds) in methods.items()}
+
+
+def _static(lowered: Lowered, bounds: dict[str, int]) -> Lowered:
+    if not lowered.signature.is_dynamic:
+        return lowered
+    runtime = Runtime(lowered, Pjrt("cpu"))
+    return runtime.bounded(*guards.chosen_bounds(lowered.signature, bounds))
 
 
 def _named(captured: Captured, model: Any) -> Captured:
