@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import fxhlo
 from shrunk_models import ARCHITECTURES, DECODER, ids, ids_in_and_out, shrunk
-from support import first_trace
+from support import first_trace, with_hostile_padding
 
 transformers = pytest.importorskip("transformers")
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
@@ -33,6 +33,9 @@ def assert_matches_at_every_size(model, make_inputs, sizes=((2, 6), (3, 11), (1,
     program = fxhlo.export(model, (), calls[0], dynamic_shapes=shapes)
     for kwargs in calls[1:]:
         assert_model_matches(program, model, kwargs)
+    sizes_of_call = program._runtime.bind((), calls[1]).sizes
+    bounded = program.bounded(**{symbol.name: size + 4 for symbol, size in sizes_of_call.items()})
+    assert_model_matches(with_hostile_padding(bounded), model, calls[1])
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
