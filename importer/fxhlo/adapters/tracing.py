@@ -54,6 +54,35 @@ def control_flow(name: str) -> Any:
     return inspect.unwrap(getattr(importlib.import_module(f"torch._higher_order_ops.{name}"), name))
 
 
+@contextlib.contextmanager
+def calling_marked_regions() -> Iterator[None]:
+    """`hints_wrapper` and `nested_compile_region` just call their bodies, as they do in eager."""
+    hints, subgraphs = (
+        importlib.import_module(f"torch._higher_order_ops.{x}") for x in ("hints_wrap", "invoke_subgraph")
+    )
+
+    def hinted(_: Any, op: Any, body_fn: Any, args: Any, kwargs: Any, hints: Any) -> Any:
+        return body_fn(*args, **kwargs)
+
+    def nested(_: Any, body: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return body(*args, **kwargs)
+
+    with (
+        intercepted(hints.HintsWrapper, "__call__", hinted),
+        intercepted(subgraphs, "invoke_subgraph_placeholder", nested),
+    ):
+        yield
+
+
+def call_functionalised(name: str, op: Any, kwargs: dict[str, Any], copies: list[torch.Tensor]) -> Any:
+    """What `auto_functionalized` gives, or its second version, which is to write to these `copies` of its bases."""
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_dense, auto_functionalized_v2_dense
+
+    if name == "auto_functionalized":
+        return auto_functionalized_dense(op, **kwargs)
+    return auto_functionalized_v2_dense(op, (), **kwargs | {"_all_bases": copies})
+
+
 def indexing_under_vmap() -> contextlib.AbstractContextManager[None]:
     """Otherwise torch would read a 0-d index as a number."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex

@@ -45,9 +45,10 @@ def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
         graph = inliner.run(graph)
     if any(map(factorises_transpose, graph.nodes)):
         graph = with_transposes(graph)
+    has_paths = has_regions(graph)
     if not any(map(Functionalizer.concerns, graph.nodes)):
         prepared = Prepared(graph)
     else:
-        functionalizer = (PathFunctionalizer if has_regions(graph) else Functionalizer)(graph, lowerings.tracer)
+        functionalizer = (PathFunctionalizer if has_paths else Functionalizer)(graph, lowerings.tracer)
         prepared = Prepared(functionalizer.graph, *functionalizer.run(), deciding_inputs(graph, functionalizer.aliases))
-    return prepared._replace(graph=nested(prepared.graph)) if has_regions(graph) else prepared
+    return prepared._replace(graph=nested(prepared.graph)) if has_paths else prepared

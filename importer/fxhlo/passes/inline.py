@@ -1,5 +1,6 @@
-"""Splices in what has no meaning node by node: `no_grad`, autocast and `vmap` regions, and ops with hidden writes."""
+"""Splices in what has no meaning node by node: regions such as autocast's, and ops with hidden writes."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,14 +8,21 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fxhlo.adapters import tracing
+from fxhlo.adapters.torch_internals import example_value
 from fxhlo.capture.graphs import Rewriter, attribute, leaves, map_leaves, placeholders
 from fxhlo.capture.tracing import argument_types
 from fxhlo.options.lowerings import Lowerings
 from fxhlo_maps import schemas
+from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType
 
 _VMAP_DEPTH = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
-_REGIONS = {"wrap_with_set_grad_enabled", "wrap_with_autocast", "lazy_load_decompositions", *_VMAP_DEPTH}
+_FUNCTIONALISED = ("auto_functionalized", "auto_functionalized_v2")
+_REGIONS = {
+    *("wrap_with_set_grad_enabled", "wrap_with_autocast", "hints_wrapper", "invoke_subgraph"),
+    *("lazy_load_decompositions", *_VMAP_DEPTH, *_FUNCTIONALISED),
+}
 
 
 def _name(node: Node) -> str:
@@ -70,6 +78,12 @@ class Inliner(Rewriter):
             return self._splice(args[1].graph, args[2:])
         if name == "wrap_with_autocast":
             return self._autocast_region(*args)
+        if name == "hints_wrapper":
+            return self._splice(args[0].graph, args[1])
+        if name == "invoke_subgraph":
+            return self._splice(args[0].graph, args[2:])
+        if name in _FUNCTIONALISED:
+            return self._on_copies(name, args[0], kwargs, like)
         may_cast = self.autocast and origin is None and schemas.has_schema(op) and not schemas.returns_view(op)
         if may_cast and (recorded := self._with_casts(op, args, kwargs)):
             return self._splice(recorded, _tensors((args, kwargs)), like)
@@ -81,6 +95,23 @@ class Inliner(Rewriter):
                 self.replacing.pop()
                 return results
         return self.call(op, args, kwargs, like, val=node.meta.get("val"))
+
+    def _on_copies(self, name: str, op: schemas.Op, kwargs: Any, origin: Node) -> Any:
+        """A custom op that writes, as torch wraps it. What it writes to may be given by strides into another tensor."""
+        bases = [base.meta["val"] for base in kwargs.get("_all_bases", ())]
+        orders = [sorted(range(x.dim()), key=lambda axis, x=x: -example_value(x.stride(axis))) for x in bases]
+        if any(key.endswith("_storage_offset") for key in kwargs) and not all(map(_is_packed, bases, orders)):
+            raise UnsupportedError(f"{op} writes to a view of a tensor that is itself part of a larger one")
+
+        def call(**given: Any) -> Any:
+            copies = [
+                torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x)
+                for x, order in zip(given.get("_all_bases", ()), orders)
+            ]
+            return tracing.call_functionalised(name, op, given, copies)
+
+        recorded = self.lowerings.tracer.record(call, (), argument_types(kwargs))
+        return self._splice(recorded, _tensors(kwargs), origin)
 
     def _autocast_region(self, device: str, dtype: Any, enabled: bool, _: Any, body: Any, *inputs: Any) -> Any:
         outer = self.autocast
@@ -116,6 +147,15 @@ class Inliner(Rewriter):
         recorded = self.lowerings.tracer.record(replay, argument_types(inputs), {})
         origin = next(node for node in span if schemas.has_schema(node.target) or node in outputs)
         return dict(zip(outputs, self._splice(recorded, [copies[node] for node in _tensors(inputs)], origin)))
+
+
+def _is_packed(x: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether its elements fill its memory from the start, with the axes in this order."""
+    sizes = [example_value(x.shape[axis]) for axis in order]
+    steps = (
+        example_value(x.stride(axis)) == math.prod(sizes[at + 1 :]) or sizes[at] == 1 for at, axis in enumerate(order)
+    )
+    return example_value(x.storage_offset()) == 0 and all(steps)
 
 
 def _until_vmap_ends(nodes: Iterator[Node]) -> Iterator[Node]:

@@ -49,7 +49,7 @@ class PathFunctionalizer(Functionalizer):
         if node.target is predicates.loop_end and self._open and self._open[-1].side == when(node.args[0])[-1]:
             self._read_loops_results(node)
         while not is_within(sides, self._when):
-            self._close(node)
+            self._close()
         for side in sides[len(self._open) :]:
             self._enter(side, node)
 
@@ -71,7 +71,7 @@ class PathFunctionalizer(Functionalizer):
                 )
                 self._set(root, opened.values[root])
 
-    def _close(self, node: Node) -> None:
+    def _close(self) -> None:
         side, values = self._open.pop()
         for root, old in values.items():
             if side.taken is None:

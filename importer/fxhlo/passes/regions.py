@@ -134,7 +134,7 @@ class _Nester:
             body, own = self._body(operands, nodes, depth)
             results = [*escaping, *(end.args[1 if taken else 2] for end in region.ends)]
             body.output(tuple(own[each] if each in own else _zeros(body, each) for each in results))
-            bodies.append(_module(body))
+            bodies.append(_Body(body))
         arguments = copies[decision := self.decisions[region.number]], *bodies, _copied(operands, copies)
         self._call_with_bodies("cond", arguments, decision, [*escaping, *region.ends], graph, copies)
 
@@ -147,7 +147,7 @@ class _Nester:
         body, own = self._body(operands, nodes, depth)
         body.output(tuple(own[end.args[1]] for end in region.ends))
         starts, others = [each.args[0] for each in carried], operands[len(carried) :]
-        arguments = _module(test), _module(body), *_copied((tuple(starts), tuple(others)), copies)
+        arguments = _Body(test), _Body(body), *_copied((tuple(starts), tuple(others)), copies)
         self._call_with_bodies("while_loop", arguments, carried[0], region.ends, graph, copies)
 
     def _outside(self, nodes: Sequence[Node], region: _Region) -> list[Node]:
@@ -200,12 +200,11 @@ def _zeros(graph: Graph, like: Node) -> Node:
     return _call(graph, aten.zeros.default, (list(kind.shape),), {"dtype": kind.dtype}, like)
 
 
-def _module(graph: Graph) -> GraphModule:
-    return _Body(torch.nn.Module(), graph)
-
-
 class _Body(GraphModule):
     """It is lowered or replayed node by node, and its sizes are expressions that no Python source could spell."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(torch.nn.Module(), graph)
 
     def recompile(self) -> None:
         pass

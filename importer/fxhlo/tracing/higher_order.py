@@ -28,6 +28,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         for name, function in replacements.items():
             undo.enter_context(redirected(tracing.control_flow(name), functools.partial(function, paths)))
         undo.enter_context(redirected(flex.flex_attention, _flex_attention))
+        undo.enter_context(tracing.calling_marked_regions())
         yield
 
 
