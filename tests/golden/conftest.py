@@ -1,4 +1,4 @@
-"""The `golden` fixture. A golden file has to run, match eager and parse before its text is even compared."""
+"""The `golden` fixture: `assert_golden`, and a run of the stored text with none of our own code."""
 
 import shutil
 import subprocess
@@ -13,6 +13,8 @@ import torch
 from jax.extend import backend, mlir
 from jax.interpreters.mlir import make_ir_context
 from torch.utils import _pytree as pytree
+
+from fxhlo.testing import assert_golden
 
 FOLDER = Path(__file__).parent
 TORCH_MLIR_OPT = shutil.which("torch-mlir-opt", path=sysconfig.get_path("scripts"))
@@ -52,21 +54,18 @@ def unpinned_packages():
 
 @pytest.fixture
 def golden(request):
-    """`golden(name, program, function, calls)` holds `name.mlir` to the program's text and the function's results."""
+    """`golden(name, model, calls)` holds `name.mlir` to the model's module and its results, and gives the program."""
 
-    def compare(name, program, function, calls):
-        path, text = FOLDER / f"{name}.mlir", program.text()
-        for args in calls:
-            torch.testing.assert_close(program(*args), function(*args))
-        if request.config.getoption("--update-golden"):
-            assert_text_is_right(text, program, function, calls)
-            path.write_text(text, encoding="utf-8")
-            return
-        assert path.exists(), f"{path.name} is missing: run pytest --update-golden"
-        stored = path.read_text(encoding="utf-8")
-        assert_text_is_right(stored, program, function, calls)
-        if text != stored and (others := unpinned_packages()):
-            pytest.skip(f"both modules are right, but their text differs with this version of {' and '.join(others)}")
-        assert text == stored, f"if the change is meant, pytest --update-golden rewrites {path.name}"
+    def compare(name, model, calls, **options):
+        path, update = FOLDER / f"{name}.mlir", request.config.getoption("--update-golden")
+        more = [(args, {}) for args in calls[1:]]
+        try:
+            program = assert_golden(path, model, calls[0], more_inputs=more, update=update, **options)
+        except AssertionError as error:
+            if "Its numbers are right" in str(error) and (others := unpinned_packages()):
+                pytest.skip(f"the module is right, but differs with this version of {' and '.join(others)}")
+            raise
+        assert_text_is_right(path.read_text(encoding="utf-8"), program, model, calls)
+        return program
 
     return compare

@@ -48,9 +48,7 @@ def lower(golden):
     """Export `function` on the first call's arguments, and hold it to its golden file on every call."""
 
     def run(name, function, *calls, dynamic=None):
-        program = fxhlo.export(Function(function), calls[0], dynamic_shapes=dynamic and (dynamic,))
-        golden(name, program, function, calls)
-        return Lowered(program)
+        return Lowered(golden(name, Function(function), calls, dynamic_shapes=dynamic and (dynamic,)))
 
     return run
 
@@ -207,5 +205,6 @@ def test_a_graph_without_placeholder_metadata_imports(golden):
     graph = torch.fx.Transformer(make_fx(expand)(*args)).transform()
     assert all("val" not in node.meta for node in graph.graph.find_nodes(op="placeholder"))
     program = fxhlo.import_graph(graph, args)
-    golden("expand_transformed", program, expand, [args])
+    assert program.text() == golden("expand_transformed", graph, [args]).text()
+    torch.testing.assert_close(program(*args), expand(*args))
     assert Lowered(program).ops == {"broadcast_in_dim": 1}

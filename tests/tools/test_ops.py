@@ -1,5 +1,6 @@
 """`fxhlo ops`"""
 
+import json
 import re
 
 CUSTOM = """
@@ -51,3 +52,37 @@ def test_marks_what_is_refused_and_says_where(fxhlo_command, source):
 
 def test_flags_need_a_model(fxhlo_command):
     fxhlo_command("ops", "--dynamic", "batch").assert_one_line(2, "name one")
+
+
+def test_lists_the_stablehlo_of_a_model(fxhlo_command, source):
+    listed = {row["op"]: row for row in json.loads(fxhlo_command("ops", source(), "--stablehlo", "--json").out)}
+    product, tanh = listed["stablehlo.dot_general"], listed["stablehlo.tanh"]
+    assert (tanh["count"], tanh["dtypes"], tanh["types"]) == (1, ["f32"], ["(tensor<2x5x3xf32>) -> tensor<2x5x3xf32>"])
+    assert "rhs_contracting_dimensions = [1]" in product["attributes"][0]
+    (origin,) = product["sources"]
+    assert origin["op"] == "aten.linear.default" and origin["source"].endswith("net.py:10")
+    assert "aten.tanh.default at" in fxhlo_command("ops", source(), "--stablehlo").out
+
+
+SEVERAL = """
+def one(function):
+    return lambda: (function, (torch.ones(2),))
+
+a, b, c, d = map(one, [lambda x: x.exp(), lambda x: x.exp() + x, lambda x: x.exp().log().sin(), lambda x: x + x])
+"""
+
+
+def test_orders_ops_by_the_models_that_they_unlock(fxhlo_command, source):
+    source(SEVERAL)
+    rows = json.loads(fxhlo_command("ops", *(f"net.py:{name}" for name in "abcd"), "--stablehlo", "--json").out)
+    assert [(row["op"].removeprefix("stablehlo."), row["unlocks"]) for row in rows] == [
+        ("exponential", ["net.py:a"]),
+        ("add", ["net.py:b", "net.py:d"]),
+        ("log", []),
+        ("sine", ["net.py:c"]),
+    ]
+
+
+def test_a_model_that_is_refused_does_not_hide_the_others(fxhlo_command, source):
+    result = fxhlo_command("ops", source(CUSTOM + SEVERAL), "net.py:a", "--stablehlo")
+    assert result.status == 1 and "stablehlo.exponential" in result.out and "mystery" in result.err

@@ -16,6 +16,7 @@ COMMANDS = [
     "run",
     "ops",
     "suite",
+    "diff",
 ]
 
 EXAMPLES = """\

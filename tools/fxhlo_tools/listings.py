@@ -1,0 +1,72 @@
+"""The modules that a name stands for, be it a model, a saved folder or a file of MLIR."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fxhlo_tools import options, sources
+from fxhlo_tools.errors import UsageError
+from fxhlo_tools.sources import saved
+from fxhlo_tools.terminal import Terminal
+
+if TYPE_CHECKING:
+    from fxhlo.inspecting.listing import Listing
+    from fxhlo.lowering import Lowered
+
+_SUFFIXES = (".mlir", ".mlirbc")
+
+
+def calls_for(call: argparse.Namespace, names: Sequence[str], ignored: Sequence[str] = ()) -> list[argparse.Namespace]:
+    """One for each name. The flags apply to those that are not imported yet."""
+    calls = [argparse.Namespace(**vars(call) | {"model": name}) for name in names]
+    for flag in ("dynamic", "size", "dtype", *options.IMPORT_FLAGS) if all(map(is_imported, calls)) else ():
+        if getattr(call, flag) and flag not in ignored:
+            raise UsageError(f"{names[0]} is already imported, so --{flag} cannot change it")
+    return calls
+
+
+def is_imported(call: argparse.Namespace) -> bool:
+    return call.model.lower().endswith(_SUFFIXES) or saved.is_named(call)
+
+
+def load(call: argparse.Namespace, terminal: Terminal) -> dict[str, "Listing"]:
+    """By entry point and number, where there are several."""
+    with terminal.progress("Loading torch"):
+        import fxhlo
+        from fxhlo.inspecting.listing import Listing
+    if saved.is_named(call):
+        with terminal.progress(f"Loading {call.model}"):
+            try:
+                return dict(_named(fxhlo.archive.read(Path(call.model)).entry_points))
+            except fxhlo.ArchiveError as error:
+                raise UsageError(str(error)) from error
+    if is_imported(call):
+        return {"": Listing(_parsed(Path(call.model)))}
+    model = sources.load(call, terminal)
+    with terminal.tracing(f"Importing {call.model}"):
+        return dict(_named({None: [model.program(**options.from_call(call))._runtime.lowered]}))
+
+
+def _named(entry_points: Mapping[str | None, Sequence["Lowered"]]) -> Iterator[tuple[str, "Listing"]]:
+    from fxhlo.inspecting.listing import Listing
+
+    for name, modules in entry_points.items():
+        for number, lowered in enumerate(modules):
+            yield "/".join(filter(None, (name, str(number) * (len(modules) > 1)))), Listing.of(lowered)
+
+
+def _parsed(path: Path) -> Any:
+    from fxhlo.transforms import modules, serializing
+
+    try:
+        data = path.read_bytes()
+        module = serializing.from_portable(data) if b"StableHLO_v" in data[:32] else modules.parse(data)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from error
+    except (ValueError, modules.MLIRError) as error:
+        cause = " ".join(str(error).splitlines()[:2])[:300]
+        raise UsageError(f"{path} is not a StableHLO module: {cause}") from error
+    if not len(module.body.operations):
+        raise UsageError(f"{path} holds no function")
+    return module
