@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
 import fxhlo
 from fxhlo import submodules
@@ -110,8 +110,9 @@ class Model:
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (model.args, model.kwargs))
         model, shapes = replace(model, args=args, kwargs=kwargs), torch.export.ShapesCollection()
         for name, tensor in model.tensors().items():
-            axes = {place.axis: axis.name for place, axis in model.axes.items() if place.input == name}
-            shapes[tensor] = {index: size for index, size in axes.items() if size in model.dynamic}
+            axes = {at.axis: axis for at, axis in model.axes.items() if at.input == name and axis.name in model.dynamic}
+            # An axis that follows a size, as the patches of a batch of images do, is a size of its own in the module.
+            shapes[tensor] = {at: axis.name if axis == Axis(axis.name) else Dim.DYNAMIC for at, axis in axes.items()}
         return replace(model, dynamic_shapes=shapes.dynamic_shapes(model.module, model.args, model.kwargs))
 
     def layer(self, path: str, options: Options) -> "Layer":
@@ -191,7 +192,7 @@ class Model:
         tensors = self.tensors()
         seen: dict[str, tuple[Place, int]] = {}
         for place, axis in self.axes.items():
-            size = tensors[place.input].shape[place.axis]
+            size = (tensors[place.input].shape[place.axis] - axis.offset) // axis.scale
             other, expected = seen.setdefault(axis.name, (place, size))
             if size != expected:
                 raise UsageError(f"{axis.name} names both {other}, of size {expected}, and {place}, of size {size}")
