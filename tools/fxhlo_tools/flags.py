@@ -40,6 +40,15 @@ def count(text: str) -> int:
     return int(text)
 
 
+def bounds(text: str) -> dict[str, list[int]]:
+    """Parse `batch=8,length=512`, or `length=128/512` for a module for each bound."""
+    pattern = rf"(?P<name>{_NAME})=(?P<bounds>[0-9]{{1,10}}(/[0-9]{{1,10}})*)"
+    found: dict[str, list[int]] = {}
+    for match in _items(text, pattern, "NAME=BOUND, such as batch=8 or length=128/512"):
+        found.setdefault(match["name"], []).extend(map(int, match["bounds"].split("/")))
+    return found
+
+
 def _items(text: str, pattern: str, expected: str) -> list[re.Match[str]]:
     matches = []
     for item in text.split(","):

@@ -46,11 +46,15 @@ class Model:
     more_inputs: tuple[Inputs, ...] = ()
     # False for an exported program that was saved without its example inputs.
     has_example: bool = True
+    # As `Program.bounded` takes them, if the module is to be static.
+    bounds: Mapping[str, list[int]] | None = None
 
     def program(self, **options: Any) -> fxhlo.Program:
         if isinstance(self.module, ExportedProgram):
-            return fxhlo.import_program(self.module, **options)
-        return fxhlo.export(self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes, **options)
+            program = fxhlo.import_program(self.module, **options)
+        else:
+            program = fxhlo.export(self.module, self.args, self.kwargs, dynamic_shapes=self.dynamic_shapes, **options)
+        return program if self.bounds is None else program.bounded(**self.bounds)
 
     def captured(self, options: Options) -> Captured:
         if isinstance(self.module, ExportedProgram):
