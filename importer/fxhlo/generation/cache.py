@@ -166,4 +166,5 @@ _STAND_INS = {
 
 
 def write(buffer: torch.Tensor, axis: int, start: int, new: torch.Tensor) -> None:
-    buffer.index_copy_(axis, torch.arange(new.shape[axis], device=buffer.device) + start, new)
+    torch._check(start + new.shape[axis] <= buffer.shape[axis])
+    buffer.narrow(axis, start, new.shape[axis]).copy_(new)

@@ -85,10 +85,10 @@ class FromText(EncoderDecoder):
 
     def encode(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> None:
         encoded = self.owner.get_encoder()(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)[0]
-        padded = torch.zeros_like(self.cache.encoded)
-        write(padded, 1, 0, encoded)
-        write(self.cache.source_mask.zero_(), 1, 0, attention_mask)
-        self._store(padded)
+        room = self.cache.encoded.shape[1] - input_ids.shape[1]
+        torch._check(room >= 0)
+        self.cache.source_mask.copy_(torch.nn.functional.pad(attention_mask, (0, room)))
+        self._store(torch.nn.functional.pad(encoded, (0, 0, 0, room)))
 
 
 class FromSpeech(EncoderDecoder):
