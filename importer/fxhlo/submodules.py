@@ -1,6 +1,7 @@
 """Cuts a submodule out of a model, with the inputs that it gets there."""
 
 import contextlib
+import copy
 import difflib
 import functools
 import inspect
@@ -53,9 +54,9 @@ def cut(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, path: str | Non
     if path is None:
         return Part(model, args, kwargs, dynamic_shapes)
     visit = first_visit(model, as_call(args, kwargs), path)
-    require_alike_alone(visit)
+    module = alone(visit).module
     shapes = dynamic_shapes and _dynamic_shapes(Part(model, args, kwargs, dynamic_shapes), visit, options)
-    return Part(visit.module, visit.call[0], visit.call[1], shapes or None)
+    return Part(module, visit.call[0], visit.call[1], shapes or None)
 
 
 def with_layers(model: Any) -> Any:
@@ -101,7 +102,7 @@ def visits(model: Any, call: Call, modules: Mapping[str, torch.nn.Module], only_
     ended: list[Visit] = []
 
     def begin(path: str, inner: Call) -> None:
-        begun[path] = Visit(path, modules[path], eager.arguments(inner), torch.get_rng_state())
+        begun[path] = Visit(path, modules[path], eager.arguments(_with_own_objects(inner)), torch.get_rng_state())
 
     def end(path: str, outputs: Any) -> None:
         ended.append(begun[path]._replace(outputs=eager.cloned(objects.boxed(outputs))))
@@ -111,7 +112,7 @@ def visits(model: Any, call: Call, modules: Mapping[str, torch.nn.Module], only_
     with undone(model), contextlib.ExitStack() as stack, contextlib.suppress(_Enough):
         for path, module in modules.items():
             stack.enter_context(_watching(module, functools.partial(begin, path), functools.partial(end, path)))
-        args, kwargs = eager.arguments(call)
+        args, kwargs = eager.arguments(_with_own_objects(call))
         try:
             model(*args, **kwargs)
         except Exception as error:
@@ -160,22 +161,60 @@ def _watching(module: torch.nn.Module, begin: Callable[[Call], None], end: Calla
             vars(module).update({"forward": own} if own else {})
 
 
-def require_alike_alone(visit: Visit) -> None:
-    """What the model does to a submodule before it calls it is not among the inputs, and would be lost."""
+def alone(visit: Visit) -> Visit:
+    """The visit as a program can repeat it.
+
+    What the model does to a submodule before it calls it is not among the inputs and would be lost, so that is refused.
+    """
     advice = "The model prepares it in a way that its inputs do not show, as by autocast or by setting an attribute"
     with undone(visit.module):
         torch.set_rng_state(visit.generator)
-        args, kwargs = eager.arguments(visit.call)
+        args, kwargs = call = eager.arguments(_with_own_objects(visit.call))
+        given = pytree.tree_leaves(call)
+        before = [*map(_contents, given)]
         try:
-            alone = pytree.tree_leaves(eager.cloned(objects.boxed(visit.module(*args, **kwargs))))
+            outputs = visit.module(*args, **kwargs)
         except Exception as error:
             raise UnsupportedError(f"{visit.path} fails outside its model: {describe(error)}. {advice}") from error
-    inside = pytree.tree_leaves(visit.outputs)
-    pairs = [(a, b) for a, b in zip(alone, inside) if is_dense(b) and not b.is_meta]
-    if len(alone) != len(inside) or any(
-        compare(a, b).error > rounding.tolerance(b.dtype, rounding.MANY) for a, b in pairs
-    ):
+        changed = [index for index, leaf in enumerate(given) if _contents(leaf) != before[index]]
+        outputs, *after = eager.cloned(objects.boxed([outputs, *(given[index] for index in changed)]))
+    outside, inside = pytree.tree_leaves(outputs), pytree.tree_leaves(visit.outputs)
+    pairs = [(a, b) for a, b in zip(outside, inside) if is_dense(b) and not b.is_meta]
+    is_off = any(compare(a, b).error > rounding.tolerance(b.dtype, rounding.MANY) for a, b in pairs)
+    if is_off or len(outside) != len(inside):
         raise UnsupportedError(f"{visit.path} gives other results outside its model than inside. {advice}")
+    return visit._replace(module=_returning(visit.module, changed), outputs=(outputs, *after)) if changed else visit
+
+
+def _contents(leaf: Any) -> Any:
+    """Of an object among the arguments. Its layout holds some attributes by reference, so that goes as text."""
+    leaves, tree = pytree.tree_flatten(objects.boxed(leaf))
+    return repr(tree), [id(each) if isinstance(each, torch.Tensor) else repr(each) for each in leaves]
+
+
+def _with_own_objects(call: Call) -> Call:
+    """Copies of the objects among the arguments, such as a cache, over the same tensors."""
+
+    def copied(leaf: Any) -> Any:
+        if (box := objects.boxed(leaf)) is leaf:
+            return leaf
+        return copy.deepcopy(leaf, {id(x): x for x in pytree.tree_leaves(box) if isinstance(x, torch.Tensor)})
+
+    return pytree.tree_map(copied, call)
+
+
+def _returning(module: torch.nn.Module, changed: Sequence[int]) -> torch.nn.Module:
+    """A program cannot change its caller's objects. So this changes copies, and gives them after its outputs."""
+    twin = copy.copy(module)
+    inner = twin.forward
+
+    @functools.wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        call = _with_own_objects((args, kwargs))
+        return inner(*call[0], **call[1]), *map(pytree.tree_leaves(call).__getitem__, changed)
+
+    twin.forward = forward
+    return twin
 
 
 def _dynamic_shapes(whole: Part, visit: Visit, options: Options) -> Any:

@@ -107,3 +107,11 @@ def test_what_the_model_does_to_a_layer_is_not_silently_lost():
 
     with pytest.raises(fxhlo.UnsupportedError, match="other results outside its model"):
         fxhlo.export(Tuning(), (-torch.ones(2),), module="leaky")
+
+
+def test_a_cache_that_the_layer_fills_comes_back_after_its_outputs():
+    transformers = pytest.importorskip("transformers")
+    model = transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=2, n_head=2, vocab_size=9)).eval()
+    report = fxhlo.check(model, (torch.tensor([[1, 2, 3]]),), module="h.1")
+    assert report.ok and report.outputs[0].type == "float32[1, 3, 8]"
+    assert sum(row.type == "float32[1, 2, 3, 4]" for row in report.outputs) == 4  # keys and values of both layers

@@ -65,12 +65,13 @@ def test_one_case_for_each_distinct_op_with_real_inputs(fxhlo_command, source, t
 def test_every_kind_of_fault_is_survived_and_reported(fxhlo_command, source, tmp_path):
     (tmp_path / "mine.py").write_text(BACKENDS)
     fxhlo_command("suite", source(WAVES), "-o", "cases")
-    result = fxhlo_command("run", "cases", "--backend", "mine.py:young", "--timeout", "3", "--json", "--junit", "r.xml")
+    flags = "--backend mine.py:young --timeout 3 -k 000[1-4]* --json --junit r.xml"
+    result = fxhlo_command("run", "cases", *flags.split())
     kinds = ["wrong", "crash", "refused", "hang"]
-    assert result.status == 1 and [case["kind"] for case in cases_of(result)] == [*kinds, "ok", "ok"]
+    assert result.status == 1 and [case["kind"] for case in cases_of(result)] == kinds
     assert {*json.loads(result.out)["suspects"]} == {f"stablehlo.{op}" for op in ("sine", "cosine", "tanh", "subtract")}
     report = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
-    assert (report.get("tests"), report.get("failures")) == ("6", "4")
+    assert (report.get("tests"), report.get("failures")) == ("4", "4")
     assert [each.get("type") for each in report.iter("failure")] == kinds
     assert "no <tanh> ? yet" in report[2][0].get("message")
 

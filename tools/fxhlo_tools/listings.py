@@ -45,7 +45,8 @@ def load(call: argparse.Namespace, terminal: Terminal) -> dict[str, "Listing"]:
         return {"": Listing(_parsed(Path(call.model)))}
     model = sources.load(call, terminal)
     with terminal.tracing(f"Importing {call.model}"):
-        return dict(_named({None: [model.program(**options.from_call(call))._runtime.lowered]}))
+        variants = model.program(**options.from_call(call)).variants
+        return dict(_named({None: [each._runtime.lowered for each in variants]}))
 
 
 def _named(entry_points: Mapping[str | None, Sequence["Lowered"]]) -> Iterator[tuple[str, "Listing"]]:

@@ -101,11 +101,11 @@ def _form(call: Any) -> str:
 
 def _of_layer(visit: submodules.Visit, options: Options, seen: set[bytes]) -> Iterator[Example]:
     """Layers of one class can differ in any setting, so only their modules tell which are alike."""
+    visit = submodules.alone(visit)
     args, kwargs = visit.call
     runtime = imported(visit.module, args, kwargs, options)
     digest = hashlib.sha256(serializing.portable(large_constants.dumped(runtime.lowered))).digest()
     if digest not in seen and runtime.signature.results:
-        submodules.require_alike_alone(visit)
         seen.add(digest)
         yield Example(runtime, args, kwargs, visit.outputs)
 
