@@ -18,6 +18,7 @@ from fxhlo.checking import checker
 from fxhlo.checking.report import Report
 from fxhlo.entry_points import Method, import_methods, method_of
 from fxhlo.generation.generator import Generator
+from fxhlo.generation.layout import CHUNK
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
 from fxhlo.program import Program, TrainingStep
@@ -101,7 +102,7 @@ def export_generator(
     *,
     batch: int = 1,
     max_length: int = 256,
-    chunk: int = 64,
+    chunk: int = CHUNK,
     max_source_length: int | None = None,
     **options: Any,
 ) -> Generator:
@@ -113,7 +114,7 @@ def export_generator(
     from fxhlo.generation import exporting, probe  # they import transformers
 
     settings = Options(**options)
-    proven = probe.steps_for(model, batch, max_length, chunk, max_source_length)
+    proven = probe.steps_for(model, max_length, batch, chunk, max_source_length)
     modules = {name: [lowered] for name, lowered in exporting.modules_of(proven, settings).items()}
     description = exporting.description_of(model) | dataclasses.asdict(proven.layout)
     return Generator(modules, backends.chosen_by(settings), description, {})

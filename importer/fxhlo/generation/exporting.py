@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fxhlo.backends.pjrt import Pjrt
-from fxhlo.capture import Captured, exporting
 from fxhlo.entry_points import Method, capture_method, lower_together
 from fxhlo.generation import cache
 from fxhlo.generation.probe import Proven, is_whisper
@@ -21,7 +20,7 @@ CHUNK_AXIS, SOURCE_AXIS = "tokens", "source"
 
 def methods_of(proven: Proven) -> dict[str, tuple[Method, dict[str, int]]]:
     """Each entry point, with the bounds of its dynamic sizes."""
-    steps, layout, run = proven
+    steps, layout, run, _ = proven
     found = {}
     if run.source:
         bounds = {SOURCE_AXIS: steps.cache.encoded.shape[1]} if "input_ids" in run.source else {}
@@ -41,8 +40,8 @@ def _method(function: Any, inputs: dict[str, torch.Tensor], bounds: dict[str, in
 def modules_of(proven: Proven, options: Options) -> dict[str, Lowered]:
     methods, model = methods_of(proven), proven.steps.owner
     with torch.no_grad():
-        captured = {name: _named(capture_method(name, method, options), model) for name, (method, _) in methods.items()}
-    modules = lower_together(model, captured, options)
+        captured = {name: capture_method(name, method, options) for name, (method, _) in methods.items()}
+    modules = lower_together(model, {name: replace(x, model=model) for name, x in captured.items()}, options)
     return {name: _static(_with_empty_cache(modules[name]), bounds) for name, (_, bounds) in methods.items()}
 
 
@@ -51,12 +50,6 @@ def _static(lowered: Lowered, bounds: dict[str, int]) -> Lowered:
         return lowered
     runtime = Runtime(lowered, Pjrt("cpu"))
     return runtime.bounded(*guards.chosen_bounds(lowered.signature, bounds))
-
-
-def _named(captured: Captured, model: Any) -> Captured:
-    """Weights go by the model's own names."""
-    exporting.name_from_owner(captured)
-    return replace(captured, model=model)
 
 
 def _with_empty_cache(lowered: Lowered) -> Lowered:

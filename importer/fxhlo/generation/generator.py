@@ -33,7 +33,7 @@ class Generator(Bundle):
         super().__init__(entry_points, backend)
         try:
             self.layout = Layout(**{each.name: description[each.name] for each in dataclasses.fields(Layout)})
-            self._kind, self._positions = _KINDS[_KINDS.index(description["kind"])], description["positions"]
+            self.kind, self._positions = _KINDS[_KINDS.index(description["kind"])], description["positions"]
             self.generation_config = dict(description["config"])
         except (LookupError, TypeError, ValueError) as error:
             raise ArchiveError(f"the manifest's generation section is malformed: {error}") from error
@@ -54,22 +54,22 @@ class Generator(Bundle):
         `inputs` also goes by `input_ids`, or for Whisper `input_features`. `changes` are to the generation config.
         A `streamer`, such as `transformers.TextStreamer`, gets the prompt and then each token.
         """
-        name = "input_features" if self._kind == "whisper" else "input_ids"
+        name = "input_features" if self.kind == "whisper" else "input_ids"
         if name in changes and inputs is not None:
             raise TypeError(f"generate got both inputs and {name}")
         inputs = changes.pop(name, inputs)
         settings = self._settings(changes)
-        if decoder_input_ids is not None and self._kind != "encoder-decoder":
+        if decoder_input_ids is not None and self.kind != "encoder-decoder":
             raise UnsupportedError("generate implements decoder_input_ids only for an encoder-decoder on text")
         with self._store.lock:
-            if self._kind == "whisper":
+            if self.kind == "whisper":
                 text = self._transcribe(self._rows(name, inputs, 3), settings, streamer)
             else:
                 text = self._write(self._ids(name, inputs), attention_mask, decoder_input_ids, settings, streamer)
         return text.to(inputs.device)
 
     def _settings(self, changes: dict[str, Any]) -> Settings:
-        if self._kind == "whisper":  # there the caller's temperature alone decides
+        if self.kind == "whisper":  # there the caller's temperature alone decides
             is_warm = bool(changes.get("temperature"))
             changes = changes | {"do_sample": is_warm}
         elif given := changes.keys() & {"language", "task"}:
@@ -78,7 +78,7 @@ class Generator(Bundle):
 
     def _write(self, ids: torch.Tensor, mask: Any, prefix: Any, settings: Settings, streamer: Any) -> torch.Tensor:
         mask = self._mask(ids, mask, settings)
-        if self._kind == "decoder":
+        if self.kind == "decoder":
             self._check_room(ids.shape[1], settings)
             self._start()
             return self._continued(ids, mask, settings, streamer)
@@ -98,7 +98,8 @@ class Generator(Bundle):
         return self._continued(prompt, torch.ones_like(prompt), settings, streamer)
 
     def _transcribe(self, features: torch.Tensor, settings: Settings, streamer: Any) -> torch.Tensor:
-        features = whisper.features(features, self["encode"].signature.inputs[0].sizes[-1])
+        (slot,) = self["encode"].signature.inputs
+        features = whisper.features(features, slot.sizes[-1]).to(slot.model_dtype)
         self._start()
         self._call("encode", features)
         prompt = whisper.prompt(settings, len(features), lambda start: self._call("decode", start))
@@ -187,7 +188,7 @@ class Generator(Bundle):
 
     def _mask(self, ids: torch.Tensor, given: Any, settings: Settings) -> torch.Tensor:
         if given is None:  # a decoder's pad token is padding, unless it is also a stop token
-            is_known = self._kind == "decoder" and settings.pad_token_id not in (None, *settings.stop_tokens)
+            is_known = self.kind == "decoder" and settings.pad_token_id not in (None, *settings.stop_tokens)
             given = ids != settings.pad_token_id if is_known else torch.ones_like(ids)
         mask = self._rows("attention_mask", given, 2)
         if mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
@@ -197,7 +198,7 @@ class Generator(Bundle):
             raise UnsupportedError("padding changes this model's results in eager; give it prompts of one length")
         if not mask.any(1).all():
             raise InputError("attention_mask: a row has only padding")
-        if self._kind == "decoder" and not mask[:, -1].all():
+        if self.kind == "decoder" and not mask[:, -1].all():
             raise InputError('attention_mask: a prompt ends in padding; use the tokenizer with padding_side="left"')
         if self.layout.is_recurrent and (mask.diff() < 0).any():
             raise UnsupportedError("attention_mask: a model with recurrent state takes padding only on the left")
@@ -206,5 +207,5 @@ class Generator(Bundle):
     def _saved(self) -> archive.Saved:
         """With an empty cache, since that is what `reset` must go back to."""
         modules = self._snapshots({name: self._store.initial[name] for name in self._store.state})
-        facts = {"kind": self._kind, **dataclasses.asdict(self.layout), "positions": self._positions}
+        facts = {"kind": self.kind, **dataclasses.asdict(self.layout), "positions": self._positions}
         return archive.Saved(modules, None, facts | {"config": self.generation_config}, self.attachments)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CHUNK = 64
+
 
 @dataclass(frozen=True)
 class Layout:

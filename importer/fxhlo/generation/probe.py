@@ -3,19 +3,20 @@
 A model may use its cache in ways that buffers of a fixed length do not bear out, and nothing else would show that.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationMixin
 
 from fxhlo import python_state
-from fxhlo.generation.layout import Layout
+from fxhlo.generation.layout import CHUNK, Layout
 from fxhlo.generation.steps import Decoder, FromSpeech, FromText
 from fxhlo_maps.errors import UnsupportedError
 
-_PROMPT, _PIECE, _NEW_TOKENS, _PADDING = 6, 4, 3, 2
+_PROMPT, _NEW_TOKENS, _PADDING = 6, 4, 2
 _LONGEST_WINDOW_CROSSED = 128
+_LEAST_SIZES = {"batch": 1, "max_length": 4, "chunk": 1, "max_source_length": 2}
 # Of the spread of the logits. The two sides differ only in how much padding their sums take in.
 _TOLERANCES = {torch.float16: 2**-6, torch.bfloat16: 2**-3}
 _TOLERANCE = 2**-12
@@ -36,7 +37,10 @@ class Run(NamedTuple):
         if self.source:
             yield "encode", self.source
         for ids, mask in zip(self.prompt.split(chunk, 1), self.mask.split(chunk, 1)):
-            yield "prefill", {"input_ids": ids.contiguous(), "attention_mask": mask.contiguous()}
+            if ids.shape[1] == 1 and mask.all():
+                yield "decode", {"input_ids": ids.contiguous()}
+            else:
+                yield "prefill", {"input_ids": ids.contiguous(), "attention_mask": mask.contiguous()}
         for ids in self.tokens[:, :-1].split(1, 1):
             yield "decode", {"input_ids": ids.contiguous()}
 
@@ -45,14 +49,24 @@ class Proven(NamedTuple):
     steps: Decoder  # with an empty cache
     layout: Layout
     run: Run
+    piece: int  # how many tokens of its prompt a call took
 
 
-def steps_for(model: Any, batch: int, max_length: int, chunk: int, max_source_length: int | None) -> Proven:
+def check_arguments(model: Any, sizes: Mapping[str, Any]) -> None:
+    if not isinstance(model, GenerationMixin):
+        raise TypeError(f"expected a transformers model that can generate, not a {type(model).__name__}")
+    if model.training:
+        raise ValueError("the model is in training mode; call model.eval() first")
+    for name, size in sizes.items():
+        if type(size) is not int or size < _LEAST_SIZES[name]:
+            raise ValueError(f"{name} must be an int of at least {_LEAST_SIZES[name]}, not {size!r}")
+
+
+def steps_for(
+    model: Any, max_length: int, batch: int = 1, chunk: int = CHUNK, max_source_length: int | None = None
+) -> Proven:
     source_length = max_length if max_source_length is None else max_source_length
-    sizes = {"batch": batch, "max_length": max_length, "chunk": chunk, "max_source_length": source_length}
-    for (name, size), least in zip(sizes.items(), (1, 4, 1, 2)):
-        if type(size) is not int or size < least:
-            raise ValueError(f"{name} must be an int of at least {least}, not {size!r}")
+    check_arguments(model, dict(batch=batch, max_length=max_length, chunk=chunk, max_source_length=source_length))
     _refuse_unfit(model, max_length)
     with torch.no_grad(), python_state.unchanged(model):
         run = eager_run(model, batch, max_length, source_length, is_padded=False)
@@ -65,17 +79,18 @@ def steps_for(model: Any, batch: int, max_length: int, chunk: int, max_source_le
                 return FromSpeech(model, run.cache, batch, max_length, encoded, encoded[0].shape[1])
             return FromText(model, run.cache, batch, max_length, encoded, source_length)
 
+        piece = min(chunk, max(run.prompt.shape[1] - 2, 2))  # so that a second follows
         is_recurrent = made().cache.layers.is_recurrent
         # A scan in `transformers` need not go on from an earlier state, so recurrent layers get one token at a time.
         # Where a prompt's tokens see those after them, it cannot be cut at all.
-        ways = [(1, 1)] if is_recurrent else [(min(chunk, max_length), _PIECE), (max_length, max_length)]
+        ways = [(1, 1)] if is_recurrent else [(min(chunk, max_length), piece), (max_length, max_length)]
         problems = []
         for longest, piece in ways:
             if (problem := _problem(made(), run, piece)) is None:
                 padded = _padded_run(model, batch, max_length, source_length)
                 takes_padding = padded is not None and _problem(made(), padded, piece) is None
                 layout = Layout(batch, max_length, longest, takes_padding, is_recurrent)
-                return Proven(made(), layout, padded if padded and takes_padding else run)
+                return Proven(made(), layout, padded if padded and takes_padding else run, piece)
             problems.append(problem)
     raise problems[0]
 
@@ -86,12 +101,6 @@ def is_whisper(model: Any) -> bool:
 
 def _refuse_unfit(model: Any, max_length: int) -> None:
     name = type(model).__name__
-    if not isinstance(model, GenerationMixin):
-        raise TypeError(
-            f"expected a transformers model that can generate, such as an AutoModelForCausalLM, not a {name}"
-        )
-    if model.training:
-        raise ValueError("the model is in training mode; call model.eval() first")
     if model.device.type == "meta":
         raise UnsupportedError("a generator is proved against the model's own generate, which needs real weights")
     if not is_whisper(model) and type(model).generate is not GenerationMixin.generate:

@@ -15,7 +15,11 @@ class Decoder(torch.nn.Module):
 
     def __init__(self, model: Any, example: Any, batch: int, max_length: int) -> None:
         super().__init__()
-        self.owner, self.batch, self.max_length = model, batch, max_length
+        # It has the model's parts as its own, so that the weights keep their names.
+        vars(self).update(owner=model, _parameters=model._parameters, _buffers=model._buffers)
+        self._non_persistent_buffers_set = model._non_persistent_buffers_set
+        self._modules.update(model._modules)
+        self.batch, self.max_length = batch, max_length
         self.parameters_taken = set(inspect.signature(model.forward).parameters)
         like = torch.zeros((), dtype=torch.int64, device=model.device)
         self.cache = Buffers()
@@ -23,6 +27,7 @@ class Decoder(torch.nn.Module):
         self.cache.add_zeros("mask", (batch, max_length), like)
         self.cache.layers = Layers(getattr(example, "self_attention_cache", example), batch, max_length)
 
+    @torch.no_grad()
     def prefill(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         """Add these tokens to the cache, and give the logits for the next."""
         cache, count = self.cache, input_ids.shape[1]
@@ -83,6 +88,7 @@ class FromText(EncoderDecoder):
         super().__init__(*settings)
         self.cache.add_zeros("source_mask", self.cache.encoded.shape[:2], self.cache.mask)
 
+    @torch.no_grad()
     def encode(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> None:
         encoded = self.owner.get_encoder()(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)[0]
         room = self.cache.encoded.shape[1] - input_ids.shape[1]
@@ -92,5 +98,6 @@ class FromText(EncoderDecoder):
 
 
 class FromSpeech(EncoderDecoder):
+    @torch.no_grad()
     def encode(self, input_features: torch.Tensor) -> None:
         self._store(self.owner.get_encoder()(input_features=input_features, return_dict=True)[0])
