@@ -7,6 +7,7 @@ of each kind is kept. Where a model does not run like that, it is tried with few
 import copy
 import functools
 import itertools
+import math
 import re
 import tomllib
 from pathlib import Path
@@ -20,11 +21,12 @@ VOCABULARY = 256
 MOST_WEIGHTS = 120_000_000
 
 WIDTHS = re.compile(
-    r"(?!.*(vocab|_per_group|mel_|_layers|feature_projection_input|input_dim$|input_feat|patch_dim|pos_emb))"
+    r"(?!.*(vocab|_per_group|mel_|_layers|feature_projection_input|input_dim$|input_feat|patch_dim|pos_emb|patch_embed_))"
     r"(.*(hidden|intermediate|embed(ding)?|ffn|proj(ection)?|classifier_proj|pooler_output|head|feed_forward)_sizes?\w*"
     r"|.*_dims?(_per_stage)?|dim(_\w+)?|d_\w+|dff|n_embd|.*_rank|.*_channels?(_list)?|.*_units|.*_width|num_filters"
-    r"|.*_(in|out)_features|.*feedforward|.*_d_(ssm|head|state)|mamba_headdim|mrope_section|coordinate_size|shape_size"
-    r"|(mask|fpn)_feature_size|num_pos_feats|query_pre_attn_scalar|intra_bottleneck_size|hc_lowrank)"
+    r"|.*_(in|out)_features|.*feedforward|.*_d_(ssm|head|state)|mamba_headdim|coordinate_size|shape_size"
+    r"|(mask|fpn)_feature_size|num_pos_feats|query_pre_attn_scalar|intra_bottleneck_size|hc_lowrank"
+    r"|upsample_groups|out_features)"
 )
 LAYER_COUNTS = re.compile(r"(?!.*(shared|dense|max_window|nextn))(\w*_layers?|layers|(\w+_)?depth|num_blocks)")
 LAYER_INDICES = re.compile(r".*(ind(ex|ic)es|idxs|_ids|layers?|_blocks)")
@@ -49,7 +51,7 @@ class Plan(NamedTuple):
     """What is shrunk."""
 
     divisor: int = 8
-    whole_heads: bool = False  # fewer heads of attention, in place of narrower ones
+    heads: int = 1  # the part of the divisor that makes heads of attention fewer, and not narrower
     layers: int = 1  # the fewest to keep, or 0 for all
     vocabulary: bool = True
     lengths: bool = True  # of windows, tables of positions and images
@@ -57,14 +59,15 @@ class Plan(NamedTuple):
 
 # From the smallest model to the least changed
 PLANS = [
+    Plan(divisor=32, heads=4),
     Plan(),
-    Plan(lengths=False),
-    Plan(divisor=4, whole_heads=True),
-    Plan(layers=4, lengths=False),
-    Plan(divisor=2, lengths=False),
+    Plan(layers=4),
+    Plan(divisor=2),
     Plan(divisor=1),
+    Plan(divisor=4, heads=4),
+    Plan(lengths=False),
     Plan(divisor=1, lengths=False),
-    Plan(divisor=4, whole_heads=True, layers=4, vocabulary=False, lengths=False),
+    Plan(divisor=4, heads=4, layers=4, vocabulary=False, lengths=False),
     Plan(layers=0, lengths=False),
     Plan(divisor=1, layers=4, vocabulary=False, lengths=False),
     Plan(divisor=1, layers=0, vocabulary=False, lengths=False),
@@ -92,7 +95,9 @@ def shrunk_type(name, run, architecture=None, plans=PLANS, **settings):
     given = _given().get(name, {})
     default = transformers.AutoConfig.for_model(name, **copy.deepcopy(given.get("before", {})))
     tried, errors = [], []
-    for plan in plans:
+    if given and "plan" not in given:
+        plans = [plan for plan in plans if plan.divisor <= 8]  # which those settings are written for
+    for plan in [Plan(**given["plan"])] if "plan" in given else plans:
         values = _merged(_shrunk(default.to_dict(), plan, {}), _merged(given.get("after", {}), settings))
         if values in tried:
             continue
@@ -141,8 +146,10 @@ def _shrunk(values, plan, tokens):
     def token(old):
         return old if old < VOCABULARY // 2 else tokens.setdefault(old, VOCABULARY - 1 - len(tokens))
 
-    def narrower(width):
-        return width // plan.divisor if width % plan.divisor == 0 and width >= 2 * plan.divisor else width
+    def narrower(width, divisor=plan.divisor):
+        if plan.divisor > 8:  # too much for every width to be a multiple of
+            return min(width, -(-width // (8 * divisor)) * 8)
+        return width // divisor if width % divisor == 0 and width >= 2 * divisor else width
 
     values = _with_fewer_layers(values, plan.layers) if plan.layers else dict(values)
     for key, value in values.items():
@@ -151,11 +158,10 @@ def _shrunk(values, plan, tokens):
             values[key] = _shrunk(value, plan, tokens) if key != "id2label" else value
         elif (cap := next((caps[each] for each in caps if re.fullmatch(each, str(key))), None)) is not None:
             values[key] = _each(functools.partial(min, cap), value)
-        elif plan.whole_heads and re.search("head_dim|mrope_section|rotary_dim|_heads$", str(key)):
-            values[key] = _each(lambda heads: max(heads // plan.divisor, 1), value) if key.endswith("heads") else value
-        elif key == "mrope_section":
-            sections = [each // plan.divisor for each in value]
-            values[key] = [sum(value) // plan.divisor - sum(sections[1:]), *sections[1:]]
+        elif re.search("head_?dim|rotary_dim|^d_kv|d_head|dim_head|head_size", str(key)):
+            values[key] = _each(functools.partial(narrower, divisor=plan.divisor // plan.heads), value)
+        elif re.search("(heads|n_head)$", str(key)):
+            values[key] = _each(lambda heads: max(heads // plan.heads, 1), value)
         elif value is None and re.fullmatch("(image|video|audio)_token_(id|index)", str(key)):
             values[key] = tokens.setdefault(key, VOCABULARY - 1 - len(tokens))
         elif WIDTHS.fullmatch(str(key)):
@@ -164,13 +170,44 @@ def _shrunk(values, plan, tokens):
             values[key] = _each(functools.partial(min, VOCABULARY), value)
         elif plan.vocabulary and TOKEN_IDS.fullmatch(str(key)):
             values[key] = _each(token, value)
-    text = values.get("text_config") or {}
-    for part in values.values():  # the defaults of a tower often belong to another size of the language model
+    if plan.lengths and type(patch := values.get("patch_size", 16)) is int and patch > 4 and "image_size" in values:
+        values["image_size"] = _each(functools.partial(min, 4 * patch), values["image_size"])
+    _fit_heads(values)
+    _fit_parts(values)
+    return values
+
+
+def _fit_heads(values):
+    """Rotary embeddings need heads that they can halve twice, and sections that add up to them."""
+    key = next((key for key in ("num_attention_heads", "num_heads") if type(values.get(key)) is int), None)
+    if not (key and type(width := values.get("embed_dim") or values.get("hidden_size")) is int):
+        return
+    if not values.get("head_dim") and width % (4 * values[key]) and width % 4 == 0:
+        values[key] = width // math.gcd(width, 16)
+        values |= {"num_key_value_heads": values[key]} if "num_key_value_heads" in values else {}
+    if values[key] % (values.get("num_key_value_heads") or 1):
+        values["num_key_value_heads"] = 1
+    usual = {"head_dim": width // values[key], "num_key_value_heads": values[key], "num_experts_per_tok": 2}
+    values |= {name: value for name, value in usual.items() if values.get(name, value) is None}
+    rope = values.get("rope_parameters") or {}
+    if "rope_type" in rope and "mrope_section" in {*rope, *_further_rope_keys(values.get("model_type"))}:
+        half = int((values.get("head_dim") or usual["head_dim"]) * rope.get("partial_rotary_factor", 1)) // 2
+        values["rope_parameters"] = rope | {"mrope_section": [half // 3, half // 3, half - half // 3 * 2]}
+
+
+def _further_rope_keys(name):
+    kinds = transformers.CONFIG_MAPPING
+    return (name in kinds and kinds[name].ignore_keys_at_rope_validation) or ()
+
+
+def _fit_parts(values):
+    """The defaults of a tower often belong to another size of the language model."""
+    text, vision = (values.get(f"{name}_config") or {} for name in ("text", "vision"))
+    for part in values.values():
         for key in {"out_hidden_size", "text_hidden_size"} & set(part) if isinstance(part, dict) else ():
             part[key] = text.get("hidden_size", part[key])
-    if plan.lengths and type(patch := values.get("patch_size")) is int and patch > 4 and "image_size" in values:
-        values["image_size"] = _each(functools.partial(min, 4 * patch), values["image_size"])
-    return values
+    if values.get("image_grid_pinpoints") and type(side := vision.get("image_size")) is int:
+        values["image_grid_pinpoints"] = [[side, 2 * side]]
 
 
 def _with_fewer_layers(values, fewest):

@@ -48,8 +48,7 @@ def parse_arguments():
     return arguments
 
 
-def sweep(mode, arguments):
-    """Returns how many types fail."""
+def sweep(mode, names, arguments):
     path = arguments.folder / "results.json"
     results = read_results(path)
 
@@ -60,18 +59,23 @@ def sweep(mode, arguments):
             return arguments.missing or not arguments.failed
         return results[mode, name].status != Status.PASS if arguments.failed else not arguments.missing
 
-    tasks = [(mode, name) for name in arguments.types if is_wanted(name)]
+    tasks = [(mode, name) for name in names if is_wanted(name)]
     trial = functools.partial(try_type, folder=arguments.folder)
-    for start in range(0, len(tasks), size := TYPES_PER_PROCESS * arguments.jobs):
-        for task, outcome in run_all(trial, tasks[start : start + size], arguments.jobs, arguments.seconds):
-            merge_results(path, {task: outcome})
-            results[task] = outcome
-            if outcome.status != Status.PASS:
-                print(*task, f"is {outcome.status}:", outcome.detail, flush=True)
-    outcomes = [results[mode, name] for name in arguments.types if (mode, name) in results]
-    summary = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in outcomes).items())
-    print(f"== {mode}: {summary} ({sum(each.seconds for each in outcomes):.0f} CPU s)")
-    return sum(each.failed for each in outcomes)
+    for task, outcome in run_all(trial, tasks, arguments.jobs, arguments.seconds):
+        merge_results(path, {task: outcome})
+        if outcome.status != Status.PASS:
+            print(*task, f"is {outcome.status}:", outcome.detail, flush=True)
+
+
+def summarise(arguments):
+    """Returns whether any type fails."""
+    results, has_failures = read_results(arguments.folder / "results.json"), False
+    for mode in arguments.mode:
+        outcomes = [results[mode, name] for name in arguments.types if (mode, name) in results]
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(each.status for each in outcomes).items())
+        print(f"== {mode}: {counts} ({sum(each.seconds for each in outcomes):.0f} CPU s)")
+        has_failures |= any(each.failed for each in outcomes)
+    return has_failures
 
 
 def main():
@@ -83,8 +87,10 @@ def main():
     gc.set_threshold(50_000, 20, 20)
     gc.freeze()  # or every full collection walks all of torch
     with compiling_quickly():
-        failures = [sweep(mode, arguments) for mode in MODES if mode in arguments.mode]
-    return 1 if any(failures) else 0
+        for start in range(0, len(arguments.types), size := TYPES_PER_PROCESS * arguments.jobs):
+            for mode in arguments.mode:
+                sweep(mode, arguments.types[start : start + size], arguments)
+    return int(summarise(arguments))
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def _set_item(paths: Questions, original: Any, x: Tensor, index: Any, value: Any
 
 
 def _items(paths: Questions, x: Tensor, item: Callable[[int], Any]) -> Items | None:
-    bound = paths.bound(x.shape[0]) if x.dim() and not paths.plan.is_single else None
+    bound = paths.bound(x.shape[0]) if x.dim() and paths.plan.may_have_items and not paths.plan.is_single else None
+    paths.plan.has_items |= bool(bound)
     return Items(x.shape[0], bound, item) if bound else None
 
 

@@ -26,6 +26,8 @@ class Plan:
     has_autograd: bool = False  # without it, composite ops stay whole
     is_single: bool = False  # whether only the example's path is followed
     has_symbolic_flags: bool = True  # not if the model has an `is True` that cannot be rewritten
+    may_have_items: bool = True  # lists whose length stays a symbol, which only Python's own loops take
+    has_items: bool = False
     sites: set[Site] = field(default_factory=set)
     dropped: set[Site] = field(default_factory=set)  # where paths do not join, so that the code around them has to
     pinned: set[Site] = field(default_factory=set)  # where there are too many, so that only the example's is followed
@@ -57,6 +59,9 @@ class Plan:
 
     def retreat(self) -> bool:
         """After a failure, follow fewer paths, since the model may have met a symbol where it needs a number."""
+        if self.has_items and self.may_have_items:
+            self.may_have_items = False
+            return True
         if self.is_single or not (self.sites or self.with_numbers):
             return False
         if doubtful := self.with_numbers - self.pinned - self.dropped:

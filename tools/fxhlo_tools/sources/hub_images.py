@@ -1,5 +1,6 @@
 """The forms in which the models of `transformers` take images and video."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,7 @@ class Images:
         merges = ("spatial_merge_size", "merge_size", "merge_kernel_size", "pooling_kernel_size", "downsample_factor")
         self._merge = int(pair(self._setting(*merges, default=1))[0])
         self._depth = self._setting("temporal_patch_size", "patch_temporal", default=1)
-        side = self._setting("image_size", "img_size", "resolution")
+        side = self._setting("image_size", "img_size", "max_img_size", "resolution")
         is_grid = any(re.search("grid|_position_ids|spatial_shapes", each) for each in maker.accepted)
         self._grid = 2 * self._merge if self._merge > 1 else 4
         height, width = pair(side or (self._grid * self._patch if is_grid else 224))
@@ -33,8 +34,11 @@ class Images:
     def forms(self) -> Iterator[Form]:
         stacks = [self._frames, self._channels_then_frames]
         patches = [self._rows_of_patches, self._patches, self._rows_of_squares, self._rows_of_merged_patches]
-        whole = [self._plain, self._one_tile, self._tiles, self._tiles_of_one_image]
-        if any("grid" in name or name == "spatial_shapes" for name in self._maker.accepted):
+        patches += [self._patches_of_any_width, self._rows_of_tubes]
+        whole = [self._plain, self._one_tile, self._tiles, self._tiles_of_one_image, self._one_camera]
+        if self._setting("patch_embed_hidden_size"):
+            yield from (functools.partial(self._numbered_patches, extra) for extra in (0, 2))
+        elif any("grid" in name or name == "spatial_shapes" for name in self._maker.accepted):
             yield from patches + (stacks if self._is_video else whole)
         elif self._is_video or self._setting("num_frames", within=self._configs[:1]):
             yield from stacks + whole[:1] + patches
@@ -72,7 +76,13 @@ class Images:
 
     def _one_tile(self, sizes: Sizes) -> Keywords:
         inputs = self._stacked(sizes, 1)
-        return inputs | {"pixel_attention_mask": torch.ones_like(inputs[self._key][:, :, 0], dtype=torch.bool)}
+        return inputs | {
+            "pixel_attention_mask": torch.ones_like(inputs[self._key][:, :, 0], dtype=torch.bool),
+            "image_attention_mask": torch.ones(sizes["batch"], sizes["length"], 1, dtype=torch.int64),
+        }
+
+    def _one_camera(self, sizes: Sizes) -> Keywords:
+        return self._stacked(sizes, 1) | {"pixel_attention_mask": torch.ones(sizes["batch"], 1, dtype=torch.bool)}
 
     def _tiles(self, sizes: Sizes) -> Keywords:
         """The whole image, and its tiles at the first resolution that the model lists."""
@@ -85,7 +95,9 @@ class Images:
     def _tiles_of_one_image(self, sizes: Sizes) -> Keywords:
         batch, tiles = sizes["batch"], self._setting("max_num_tiles", default=1)
         mask = torch.ones(batch, 1, tiles, dtype=torch.int64)
-        return self._stacked(sizes, 1, tiles) | {"aspect_ratio_ids": _each_row(batch, 1), "aspect_ratio_mask": mask}
+        described = {"aspect_ratio_ids": _each_row(batch, 1), "aspect_ratio_mask": mask}
+        described["cross_attention_mask"] = mask[:, None].repeat(1, sizes["length"], 1, 1)
+        return self._stacked(sizes, 1, tiles) | described
 
     def _frames(self, sizes: Sizes) -> Keywords:
         frames = self._setting("num_frames", "frames_per_clip", default=2)
@@ -126,8 +138,21 @@ class Images:
         shape = (sizes["batch"] * self._grid**2, self._channels, self._patch, self._patch)
         return self._on_grid(sizes, self._maker.normal(*shape))
 
-    def _patches(self, sizes: Sizes) -> Keywords:
-        return self._on_grid(sizes, self._maker.uniform(sizes["batch"], self._grid**2, self._maker.width(self._key)))
+    def _rows_of_tubes(self, sizes: Sizes) -> Keywords:
+        shape = (sizes["batch"] * self._grid**2, self._depth, self._patch, self._patch, self._channels)
+        return self._on_grid(sizes, self._maker.normal(*shape))
+
+    def _patches(self, sizes: Sizes, width: int | None = None) -> Keywords:
+        return self._on_grid(sizes, self._maker.uniform(sizes["batch"], self._grid**2, width or self._patch_size()))
+
+    def _patches_of_any_width(self, sizes: Sizes) -> Keywords:
+        return self._patches(sizes, self._maker.width(self._key))
+
+    def _numbered_patches(self, extra: int, sizes: Sizes) -> Keywords:
+        """Each starts with its row and its column, counted from 1."""
+        inputs = self._patches(sizes, self._setting("patch_embed_hidden_size") + extra)
+        inputs[self._key][..., :2] = inputs["pixel_position_ids"] + 1
+        return inputs
 
     def processed(self, sizes: Sizes) -> Keywords:
         """What the model's image processor makes of random pictures."""

@@ -9,7 +9,7 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import transformers
@@ -33,6 +33,7 @@ _WANTED = re.compile(
     r"bbox|global_attention_mask|static_\w+_features|future_(values|time_features)|visual_(feats|pos|embeds)"
     r"|decoder_input_values|states|actions|rewards|returns_to_go|timesteps"
 )
+_MISMATCH = re.compile(r"(?:tokens:? \d+,? features:? |value tensor of shape \[)(\d+)")
 _MOST_CALLS = 100
 
 
@@ -59,6 +60,11 @@ def with_parts(config: Any) -> Iterator[Any]:
     for key in config.sub_configs:
         if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
             yield from with_parts(part)
+
+
+def _sizes_of(forms: Iterable[Form], length: int = 16) -> Sizes:
+    sizes = {"batch": 2, "length": length, "decoder_length": 8}
+    return sizes | {name: size for form in forms for name, size in form.sizes.items()}
 
 
 def with_example(module: Any, source: str, note: Callable[[str], None], processor: Callable[[], Any]) -> Model:
@@ -133,7 +139,7 @@ class _Search:
             forms.append(Form(images.processed, images.sizes))
         for at, form in enumerate(forms) if has_text and self._has_places(medium) else ():
             with contextlib.suppress(Exception):
-                count = self._count(medium, form, form.sizes)
+                count = self._count(medium, form, _sizes_of([form]))
                 return [each._replace(count=count) for each in forms[at:] + forms[:at]]
         return forms
 
@@ -143,16 +149,17 @@ class _Search:
 
         full, bare = self.maker.accepted, [key, *self.maker.required]
         yield form._replace(make=functools.partial(keeping, full))
-        if keeping(full, form.sizes | {"batch": 1}).keys() - bare:
+        if keeping(full, _sizes_of([form])).keys() - bare:
             yield form._replace(make=functools.partial(keeping, bare))
 
     def _has_places(self, medium: str) -> bool:
-        return hub_text.placeholder(self.maker, medium) is not None
+        is_marked = f"{medium}_embeds_position_mask" in self.maker.accepted
+        return is_marked or hub_text.placeholder(self.maker, medium) is not None
 
     def _count(self, medium: str, form: Form, sizes: Sizes) -> int:
         """How many features the model's encoder makes of one row."""
         name = f"get_{medium}_features"
-        encode = getattr(self._module if hasattr(self._module, name) else self._module.base_model, name)
+        encode = next(getattr(each, name) for each in self._module.modules() if hasattr(each, name))
         parameters = list(inspect.signature(encode).parameters)
 
         def arguments() -> Keywords:
@@ -170,8 +177,8 @@ class _Search:
             sizes, recipe = self._sizes(choice), functools.partial(self._inputs, choice)
             if (error := self.maker.failure_of(functools.partial(recipe, sizes))) is None:
                 return examples.as_model(self._module, functools.partial(self._recounted, choice), sizes, recipe)
-            named = [medium for medium in choice.counts if medium in str(error).lower()]
-            if not (named and (mismatch := re.search(r"tokens:? \d+,? features:? (\d+)", str(error)))):
+            named = [medium for medium in choice.counts if medium in str(error).lower()] or [*choice.counts]
+            if not (named and (mismatch := _MISMATCH.search(str(error)))):
                 return None
             count = int(mismatch[1]) // sizes["batch"]
             if count % width == 0 and count // width != choice.counts[named[0]]:  # some count every number
@@ -187,8 +194,7 @@ class _Search:
     def _sizes(self, choice: Choice) -> Sizes:
         limit = self.maker.setting("max_position_embeddings", default=0)
         length = min(16, limit) if limit > 0 and not choice.counts else 16
-        sizes = {"batch": 2, "length": length + len(hub_text.places(self.maker, choice.counts)), "decoder_length": 8}
-        return sizes | {name: size for form in choice.forms.values() for name, size in form.sizes.items()}
+        return _sizes_of(choice.forms.values(), length + len(hub_text.places(self.maker, choice.counts)))
 
     def _inputs(self, choice: Choice, sizes: Sizes) -> Keywords:
         maker = self.maker

@@ -10,10 +10,10 @@ from fxhlo_tools.sources.examples import Keywords, Maker, Sizes
 Form = Callable[[Sizes], Keywords]
 
 _MASKS = ("input_features_mask", "feature_attention_mask", "audio_mel_mask", "padding_mask", "input_values_mask")
-_BINS = ("num_mel_bins", "n_mel_bins", "feature_projection_input_dim", "input_feat_per_channel")
+_BINS = "num_mel_bins n_mel_bins feature_projection_input_dim input_feat_per_channel input_feat_size input_dim".split()
 _USUAL_BINS = (128, 80)
 # About a second of sound. The second length is a multiple of most codecs' frames.
-_SAMPLES, _FRAMES = (16_000, 15_360), 100
+_SAMPLES, _FRAMES = (16_000, 15_360), 128
 
 
 class Sound:
@@ -46,6 +46,8 @@ class Sound:
         inputs = {self._key: sound} | {name: mask.bool() if "mel" in name else mask.clone() for name in _MASKS}
         if "attention_mask" in self._maker.required:
             inputs["attention_mask"] = mask
+        if self._key != "input_values" and "input_values" in self._maker.required:  # the wave beside its spectrum
+            inputs["input_values"] = self._maker.normal(batch, 1, length * self._maker.setting("hop_length", default=1))
         return inputs | {"is_longer": torch.zeros(batch, 1, dtype=torch.bool)}
 
     def _wave(self, sizes: Sizes) -> Keywords:

@@ -52,7 +52,9 @@ class Text:
             kinds = torch.zeros(batch, length, dtype=torch.int64)
             tokens[:, : len(start)], kinds[:, : len(start)] = torch.tensor(start).T
             inputs["attention_mask"][:, : len(start)] = 1
-            inputs |= {"mm_token_type_ids": kinds, "token_type_ids": (kinds == _KINDS["image"]).long()}
+            inputs |= {"mm_token_type_ids": kinds, "audio_embed_sizes": (kinds == _KINDS["audio"]).sum(1)}
+            for name in ("token_type_ids", "image_embeds_position_mask"):
+                inputs[name] = (kinds == _KINDS["image"]).long()
         return inputs
 
     def decoders(self, batch: int, length: int) -> torch.Tensor:
