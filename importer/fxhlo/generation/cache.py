@@ -10,6 +10,7 @@ from fxhlo_maps.errors import UnsupportedError
 
 _ATTENTION = (hf.DynamicLayer, hf.DynamicSlidingWindowLayer)
 _HYBRID = (hf.LinearAttentionAndFullAttentionLayer, hf.LinearAttentionAndSlidingWindowAttentionLayer)
+_COMPRESSED = (hf.DynamicCompressedLayer, hf.DynamicSlidingWindowCompressedLayer)
 _RECURRENT_STATES = ("conv_states", "recurrent_states")
 
 
@@ -47,7 +48,7 @@ class Layers(torch.nn.ModuleList):
 
     @property
     def has_attention(self) -> bool:
-        return any(kind in _ATTENTION + _HYBRID for kind in self.kinds)
+        return any(kind in _ATTENTION + _HYBRID + _COMPRESSED for kind in self.kinds)
 
     def as_cache(self, seen: int, length: int) -> Any:
         """For one call of the model, after `seen` tokens."""
@@ -98,6 +99,10 @@ def _buffers_for(layer: Any, batch: int, length: int) -> Buffers:
             buffers.add_zeros(name, (batch, *like.shape[1:-2], length, like.shape[-1]), like)
     for name, like in _recurrent_states(layer).items():
         buffers.add_zeros(name, (batch, *like.shape[1:]), like)
+    for name, like in getattr(layer, "compressed_states", {}).items():
+        buffers.add_zeros(f"compressed_{name}", (batch, length, like.shape[-1]), like)
+    for name, like in getattr(layer, "compression_tails", {}).items():
+        buffers.add_zeros(f"tail_{name}", (batch, *like.shape[1:]), like)
     return buffers
 
 
@@ -134,6 +139,19 @@ class _Attention(hf.CacheLayerMixin):
         return self.length
 
 
+class _Compressed(_Attention, hf.StaticCompressedLayer):
+    """Sparse attention also keeps an index of its keys, with an entry for each group of tokens."""
+
+    def __init__(self, **settings: Any) -> None:
+        hf.StaticCompressedLayer.__init__(self, max_cache_len=0)
+
+    def start(self, buffers: Buffers, seen: int, length: int, is_sliding: bool) -> None:
+        super().start(buffers, seen, length, is_sliding)
+        for name, buffer in buffers.named_buffers():
+            kind, _, key = name.partition("_")
+            {"compressed": self.compressed_states, "tail": self.compression_tails}.get(kind, {})[key] = buffer
+
+
 class _Recurrent(hf.LinearAttentionLayer):
     """Works on copies, as if zeros were a previous state."""
 
@@ -160,6 +178,7 @@ class _Hybrid(_Attention, _Recurrent):
 _STAND_INS = {
     **dict.fromkeys(_ATTENTION, _Attention),
     **dict.fromkeys(_HYBRID, _Hybrid),
+    **dict.fromkeys(_COMPRESSED, _Compressed),
     hf.LinearAttentionLayer: _Recurrent,
     hf.DummyLayer: hf.DummyLayer,
 }

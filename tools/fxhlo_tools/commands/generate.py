@@ -6,9 +6,9 @@ import time
 import wave
 from typing import TYPE_CHECKING, Any
 
-from fxhlo_tools import flags, generation, options
+from fxhlo_tools import flags, options
 from fxhlo_tools.errors import SUCCESS, UsageError
-from fxhlo_tools.sources import saved
+from fxhlo_tools.sources import generation, saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxhlo_tools import extras, flags, options
 from fxhlo_tools.errors import UsageError, first_line
-from fxhlo_tools.sources import hub_location
+from fxhlo_tools.sources import hub_location, saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -72,18 +72,9 @@ def entry_point(call: argparse.Namespace, terminal: Terminal) -> "Model":
     from fxhlo_tools.model import Model
 
     methods = methods_of(proven)
-    method, bounds = methods[chosen_entry(call, list(methods), terminal)]
-    return Model(method.function, tuple(method.args), dynamic_shapes=method.dynamic_shapes, bounds=bounds or None)
-
-
-def chosen_entry(call: argparse.Namespace, names: list[str], terminal: Terminal) -> str:
-    if call.entry in names:
-        return call.entry
-    if call.entry is None and ("decode" in names or len(names) == 1):
-        name = "decode" if "decode" in names else names[0]
-        terminal.note(f"This is {name}. --entry chooses among {', '.join(names)}.")
-        return name
-    raise UsageError(f"{call.model} has the entry points {', '.join(names)}; choose one with --entry")
+    method, bounds = methods[saved.chosen_entry(call, list(methods), terminal)]
+    listed = {name: [bound] for name, bound in bounds.items()}
+    return Model(method.function, tuple(method.args), dynamic_shapes=method.dynamic_shapes, bounds=listed or None)
 
 
 def _load(call: argparse.Namespace, terminal: Terminal) -> tuple[Any, hub_location.Location, dict[str, int]]:
