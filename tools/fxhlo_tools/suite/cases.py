@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from fxhlo.runtime import Runtime
 from fxhlo.signature import objects
 from fxhlo.strategies import capture_model
 from fxhlo.transforms import large_constants, serializing
+from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_tools.model import Model
 
 
@@ -44,12 +46,18 @@ class Recipe(NamedTuple):
 
 
 def imported(function: Any, args: Any, kwargs: Any, options: Options) -> Runtime:
-    return import_captured(capture_model(function, args, kwargs, None, options), options)
+    runtime = import_captured(capture_model(function, args, kwargs, None, options), options)
+    try:
+        runtime.arguments(args, kwargs)
+    except InputError as error:  # every back end would be blamed for it
+        raise UnsupportedError(f"the program refuses its own example: {error}") from error
+    return runtime
 
 
 def by_op(model: Model, options: Options) -> list[Recipe]:
     """One for each distinct op, shapes and arguments."""
-    runtime = import_captured(model.captured(options), options)
+    # An op that the op set cannot express costs only its own case.
+    runtime = import_captured(model.captured(options), replace(options, ops=None))
     inputs = runtime.bind(*eager.arguments((model.args, model.kwargs))).inputs
 
     def given(source: Source) -> Any:
