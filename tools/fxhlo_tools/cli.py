@@ -14,6 +14,7 @@ COMMANDS = [
     "check",
     "export",
     "run",
+    "generate",
     "ops",
     "suite",
     "diff",

@@ -40,8 +40,12 @@ class Terminal:
 
     def print(self, text: str, styles: Styles | None = None) -> None:
         """Write a result to stdout."""
+        self.write(_paint(self.out, _with_newline(text), styles))
+
+    def write(self, text: str) -> None:
+        """Part of a result, at once."""
         try:
-            self.out.write(_paint(self.out, _with_newline(text), styles))
+            self.out.write(text)
             self.out.flush()
         except OSError as error:
             # Python flushes again at exit, and would report the same error there.
