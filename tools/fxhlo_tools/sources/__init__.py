@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fxhlo_tools import extras, flags, options
 from fxhlo_tools.errors import UsageError
-from fxhlo_tools.sources import hub_location, saved
+from fxhlo_tools.sources import generation, hub_location, saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
         choices=["float16", "bfloat16", "float32", "float64"],
         help="cast the weights and the floating-point inputs (default: as they are)",
     )
+    generation.add_arguments(parser)
 
 
 def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
@@ -56,6 +57,8 @@ def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
         raise UsageError(f"{call.model} is a saved program, which holds no PyTorch model; dump, export and run take it")
     options.target(call)  # first, since its file may define ops that the model holds
     options.op_set(call)  # so that a wrong file is refused before the long work
+    if generation.is_wanted(call):
+        return generation.entry_point(call, terminal)
     model = _open(call, terminal)
     if call.dynamic:
         if model.dynamic_shapes is not None:

@@ -18,7 +18,7 @@ from fxhlo_tools.terminal import Terminal
 
 
 def load(name: str, location: Location, dtype: str | None, terminal: Terminal) -> Model:
-    module = _pretrained(name, location, dtype, terminal)
+    module = pretrained(name, location, dtype, terminal)
     processor = functools.partial(image_processor, module.config, location)
     return hub_inputs.with_example(module, f"hf:{name}", terminal.note, processor)
 
@@ -45,7 +45,7 @@ def turn_off_caches(config: Any) -> None:
             part.use_cache = False
 
 
-def _pretrained(name: str, location: Location, dtype: str | None, terminal: Terminal) -> Any:
+def pretrained(name: str, location: Location, dtype: str | None, terminal: Terminal) -> Any:
     # These bars show a download's progress.
     bars = transformers.utils.logging
     bars.enable_progress_bar() if terminal.shows_progress else bars.disable_progress_bar()
