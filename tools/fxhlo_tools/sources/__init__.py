@@ -1,6 +1,7 @@
 """Where a model comes from: one module for each way to name one. They load torch, so they are imported late."""
 
 import argparse
+import dataclasses
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,6 +45,15 @@ def add_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) ->
         help="change the example's sizes, such as batch=4,length=128 or x:0=4",
     )
     group.add_argument(
+        "--bound",
+        metavar="BOUNDS",
+        type=flags.bounds,
+        nargs="?",
+        const={},
+        help="make one static module for every size up to these, such as batch=8,length=512; "
+        "length=128/512 makes one for each; alone, it takes the bounds from the ranges and the data",
+    )
+    group.add_argument(
         "--dtype",
         choices=["float16", "bfloat16", "float32", "float64"],
         help="cast the weights and the floating-point inputs (default: as they are)",
@@ -59,7 +69,7 @@ def load(call: argparse.Namespace, terminal: Terminal) -> "Model":
     options.op_set(call)  # so that a wrong file is refused before the long work
     if generation.is_wanted(call):
         return generation.entry_point(call, terminal)
-    model = _open(call, terminal)
+    model = dataclasses.replace(_open(call, terminal), bounds=call.bound)
     if call.dynamic:
         if model.dynamic_shapes is not None:
             raise UsageError(f"{call.model} returns its own dynamic shapes, so leave out --dynamic")
