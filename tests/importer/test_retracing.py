@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import fxhlo
-from support import assert_matches_eager, assert_one_module_serves, assert_same
+from support import assert_matches_eager, assert_one_module_serves, assert_same, first_trace
 
 BATCHES = [(torch.randn(rows, 3),) for rows in (4, 7, 1, 4)]
 BATCH = [{0: "batch"}]
@@ -103,3 +103,27 @@ def test_a_call_that_eager_refuses_is_refused():
 
 def test_the_checker_traces_again_too():
     assert fxhlo.check(Tally(), BATCHES[0], dynamic_shapes=BATCH, more_inputs=[(x, None) for x in BATCHES[1:]]).ok
+
+
+def resized_to_each(picture, sizes, keep):
+    parts = [F.interpolate(picture, size=size, mode="bilinear", antialias=True).flatten() for size in sizes.tolist()]
+    return torch.cat([*parts, F.interpolate(picture[:, :, keep], scale_factor=2.0, mode="bicubic").flatten()])
+
+
+def split_at_marks(x, marks):
+    return [part.sum() for part in x.split(marks.nonzero()[:, 0].diff().tolist())]
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "other"),
+    [
+        (resized_to_each, ([[2, 3], [5, 4]], [True, False, True]), ([[4, 4], [1, 2]], [True, False, False])),
+        (split_at_marks, ([1, 0, 1, 0],), ([1, 1, 1, 0],)),
+    ],
+)
+def test_sizes_from_data_that_torch_needs_as_numbers(function, example, other):
+    x = torch.rand((1, 1, 3, 3) if function is resized_to_each else 2)
+    example, other = ((x, *map(torch.tensor, each)) for each in (example, other))
+    program = assert_matches_eager(function, example, other, example)
+    with pytest.raises(fxhlo.InputError, match="test_retracing.py"):
+        first_trace(program)(*other)

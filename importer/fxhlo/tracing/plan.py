@@ -28,6 +28,8 @@ class Plan:
     has_symbolic_flags: bool = True  # not if the model has an `is True` that cannot be rewritten
     may_have_items: bool = True  # lists whose length stays a symbol, which only Python's own loops take
     has_items: bool = False
+    knows_sizes: bool = False  # whether those that come from data are all taken from the example
+    reads_sizes: bool = False
     sites: set[Site] = field(default_factory=set)
     dropped: set[Site] = field(default_factory=set)  # where paths do not join, so that the code around them has to
     pinned: set[Site] = field(default_factory=set)  # where there are too many, so that only the example's is followed
@@ -63,7 +65,10 @@ class Plan:
             self.may_have_items = False
             return True
         if self.is_single or not (self.sites or self.with_numbers):
-            return False
+            if self.knows_sizes or not self.reads_sizes:
+                return False
+            self.is_single = self.knows_sizes = True
+            return True
         if doubtful := self.with_numbers - self.pinned - self.dropped:
             self.pinned |= {site for site in doubtful if site.kind == "call"}
             self.dropped |= doubtful

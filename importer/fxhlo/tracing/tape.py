@@ -196,6 +196,7 @@ class TapeRecorder(ModelRecorder):
                     self.plan.drop(self.loop)  # a shape cannot change from one run of a body to the next
                 if not isinstance(result, list | tuple):
                     self.readers[symbol] = node
+                    self.plan.reads_sizes |= bool(symbol.is_integer)
         super().track(result, node)
         if is_tensor and node.op == "call_function":
             self._note_tensor(result, node, earlier)

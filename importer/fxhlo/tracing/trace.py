@@ -41,6 +41,7 @@ from fxhlo.tracing import (
     sparse,
 )
 from fxhlo.tracing.blocks import Helper, Items
+from fxhlo.tracing.known_sizes import KnownSizes
 from fxhlo.tracing.plan import MODEL, Again, Plan, Site
 from fxhlo.tracing.questions import Questions
 from fxhlo.tracing.stand_ins import lend_fake_weights
@@ -160,6 +161,8 @@ class Trace:
                     *map(self._joining_calls, (site for site in self.plan.sites if site.kind == "module")),
                 ):
                     stack.enter_context(context)
+                if self.plan.knows_sizes:
+                    stack.enter_context(KnownSizes(paths))
                 yield self._arguments()
         except Exception as error:
             if isinstance(error, NameError):
