@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
-from tools.bench import calls, report, single_ops, whole_models
+from tools.bench import bounds, calls, report, single_ops, whole_models
 from tools.bench.contenders import IMPORTERS
 from tools.bench.measuring import Figures, own_process
 from tools.bench.models import MODELS
@@ -18,6 +18,7 @@ _SECTIONS = {
     "models": whole_models.measure_models,
     "cache": whole_models.measure_cache,
     "growth": whole_models.measure_growth,
+    "bounds": bounds.measure_bounds,
     "peak": calls.measure_peak,
     "decoding": calls.measure_decoding,
     "overhead": calls.measure_overhead,

@@ -66,6 +66,14 @@ def tables(figures: Figures) -> Iterator[str]:
             [name, each["empty"].get("first"), each["filled"].get("first")] for name, each in figures["cache"].items()
         ]
         yield _table(["Import to first result, s", "empty cache", "filled cache"], rows)
+    if "bounds" in figures:
+        calls, (dynamic, bounded) = figures["bounds"]["calls"], figures["bounds"]["lengths"].values()
+        rows = [
+            [name, *(1000 * x for x in each.values()), each["bounded"] / each["static"]] for name, each in calls.items()
+        ]
+        yield _table(["One call at the bound, ms", "static", "bounded", "ratio"], rows)
+        row = ["SmolLM2-135M", dynamic, bounded, bounded / dynamic]
+        yield _table(["30 lengths, s", "dynamic", "three bounds", "ratio"], [row])
     if "growth" in figures:
         rows = [
             [name, *each.values(), each["import"] / each["nodes"] * 1e6] for name, each in figures["growth"].items()

@@ -42,6 +42,8 @@ def dot_general(tensors: Tensors, op: Any, a: Padded, b: Padded) -> list[Padded]
     a, b = paired(a, b, [*zip(*batch), *zip(*summed)])
     axes = [a.axes[at] for at in batch[0]] + _without(a.axes, batch[0] + summed[0])
     axes += _without(b.axes, batch[1] + summed[1])
+    if 0 in a.value.shape:  # XLA crashes on some empty products
+        return [Padded(hlo.full([*map(bound_of, axes)], 0, editing.dtype_of(op.result)), tuple(axes))]
     return tensors.copy(op, [a.masked(summed[0], 0), b.masked(summed[1], 0)], axes)
 
 

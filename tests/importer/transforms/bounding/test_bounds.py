@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import sympy
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
@@ -62,7 +61,8 @@ def test_a_list_of_bounds_is_saved_and_a_call_takes_the_smallest(dynamic, tmp_pa
     program = fxhlo.load(tmp_path).with_weights({})
     assert [variant.signature.bounds for variant in program.variants] == [{"n": 2}, {"n": 4}, {"n": 8}]
     for size, bound in [(1, 2), (2, 2), (3, 4), (8, 8)]:
-        assert program.arguments(x := torch.randn(size, 2))[0].shape == (bound, 2)
+        x = torch.randn(size, 2)
+        assert program.arguments(x)[0].shape == (bound, 2)
         assert_same(program(x), centred(x))
         assert program(x).is_contiguous()
     with pytest.raises(fxhlo.InputError, match=r"n = 9 \(axis 0 of x\), but its bound is 8"):
@@ -139,7 +139,7 @@ def sorted_into_groups(x):
     [
         lambda x: (x[x > 0].sort().values, x[x > 0].mean(), (x > 1).nonzero()),
         lambda x: x.round().unique(return_inverse=True, return_counts=True),
-        lambda x: (x[: (x[:, 0] > 0).sum()].flip(0), F.one_hot(x.argmax(1)).sum(1)),
+        lambda x: (x[: (x[:, 0] > 0).sum()].flip(0), x.argmax(1).bincount()),
         experts,
         sorted_into_groups,
     ],

@@ -67,7 +67,7 @@ PROGRAMS = {
     "convolutions": lambda x: (
         F.conv1d(x.mT, KERNEL, padding=2, stride=2, dilation=2),
         F.conv_transpose1d(x.mT, KERNEL, stride=2),
-        F.conv1d(x.mT, KERNEL[:, :2], groups=2),
+        F.conv1d(x.mT, KERNEL[:, :2, :2], groups=2),
     ),
     "pooling": lambda x: (
         F.max_pool2d(x[None], 3, 2, 1, ceil_mode=True, return_indices=True),
@@ -84,7 +84,11 @@ PROGRAMS = {
         x.repeat(2, 2, 1),
     ),
     "reshapes": lambda x: (x.reshape(x.shape[1], -1), x.mT.reshape(-1, 2), x.flatten(1).view(x.shape[0], 4, -1)),
-    "pads": lambda x: (F.pad(x, (0, 0, 2, 1), value=3), F.pad(x.mT, (2, 2), "reflect"), F.pad(x, (0, 0, len(x), -1))),
+    "pads": lambda x: (
+        F.pad(x, (0, 0, 2, 1), value=3),
+        F.pad(x.mT, (2, 2), "reflect"),
+        F.pad(x, (0, 0, x.shape[0], -1)),
+    ),
     "integers": lambda x: (7 // (x.long().abs() + 1), x.shape[0] * x.shape[1], x.view(torch.int16)[..., 1::2]),
     "scatters": scatters,
     "triangular": triangular,
@@ -107,7 +111,11 @@ def test_a_recurrence():
     assert_serves(nn.GRU(4, 3, batch_first=True, bidirectional=True).requires_grad_(False))
 
 
-@pytest.mark.parametrize("options", [dict(target="narrow"), dict(composites=True), dict(checks=True)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [dict(target="narrow"), dict(composites=[torch.ops.aten.softmax, torch.ops.aten.layer_norm]), dict(checks=True)],
+    ids=str,
+)
 def test_with_other_options(options):
     text = assert_serves(PROGRAMS["norms"], **options).text()
     assert ("i64>" in text.replace("array<i64>", "")) == (options != dict(target="narrow"))
@@ -127,7 +135,7 @@ def test_a_convolution_and_its_reshapes_move_nothing():
 
 
 def test_random_numbers_are_those_of_the_dynamic_module():
-    dynamic = fxhlo.export(torch.rand_like, (torch.randn(3, 7, 4),), dynamic_shapes=SHAPES)
+    dynamic = fxhlo.export(lambda x: torch.rand_like(x), (torch.randn(3, 7, 4),), dynamic_shapes=SHAPES)
     assert_same(dynamic.bounded(batch=4, length=12)(x := torch.randn(2, 5, 4)), dynamic(x))
 
 
@@ -138,7 +146,7 @@ class Cache(nn.Module):
         self.register_buffer("rows", torch.zeros(10, 4))
 
     def forward(self, x, start):
-        self.rows[start : start + len(x)] = self.norm(x)
+        self.rows[start : start + x.shape[0]] = self.norm(x)
         return self.rows.sum(0)
 
 
@@ -147,7 +155,7 @@ def test_state():
     program = fxhlo.export(model, (torch.randn(3, 4), 2), dynamic_shapes=({0: "n"}, "start")).bounded(n=6, start=9)
     for length, start in [(2, 0), (6, 3), (2, 8)]:
         assert_same(with_hostile_padding(program)(x := torch.randn(length, 4), start), model(x, start))
-        assert_same(dict(program.weights), dict(model.state_dict()))
+        torch.testing.assert_close(dict(program.weights), dict(model.state_dict()))
 
 
 class Loss(nn.Module):
@@ -156,7 +164,7 @@ class Loss(nn.Module):
         self.table, self.convolution, self.last = nn.Embedding(9, 4), nn.Conv1d(4, 4, 3, 2, 1), nn.Linear(4, 9)
 
     def forward(self, ids):
-        logits = self.last(F.max_pool1d(self.convolution(self.table(ids).mT), 2, 1).mT)
+        logits = self.last(F.max_pool2d(self.convolution(self.table(ids).mT), (1, 2), 1).mT)
         return F.cross_entropy(logits.flatten(0, 1), ids[:, : logits.shape[1]].flatten())
 
 
