@@ -15,7 +15,7 @@ from fxhlo.adapters import storage, xla
 from fxhlo.backends import exact
 from fxhlo.backends.compilation_cache import CompilationCache
 from fxhlo.backends.protocol import HOST, Backend, Executable, is_row_major
-from fxhlo.transforms import modules, quantized_types, serializing
+from fxhlo.transforms import in_place, modules, quantized_types, serializing
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import Error
 
@@ -86,6 +86,7 @@ class Pjrt(Backend):
         return "cuda" in self.device.client.platform_version
 
     def prepare(self, module: Any) -> None:
+        in_place.keep_in_place(module)
         exact.prepare(module, "cuda" if self._is_cuda else self.device.platform)
 
     def compile(self, module: Any) -> Executable:
