@@ -253,18 +253,31 @@ def _is_probability(handle: Any) -> bool:
 
 def _is_softmax_total(total: Any) -> bool:
     """`sum(exp(x - max(x)))` along one set of axes has a term that is 1."""
-    if total.name != "stablehlo.reduce" or _name_of(total.operands[0]) != "stablehlo.exponential":
+    if total.name != "stablehlo.reduce":
         return False
-    shifted = producer(total.operands[0]).operands[0]
+    terms, mask = _unmasked(total.operands[0], 0)
+    if _name_of(terms) != "stablehlo.exponential":
+        return False
+    shifted = producer(terms).operands[0]
     if _name_of(shifted) != "stablehlo.subtract":
         return False
     x, peak = producer(shifted).operands
     return any(
         each.operands[0] == x
+        and (mask is None or mask == _unmasked(x, -math.inf)[1])
         and _folds_by(each, "maximum")
         and each.attributes["dimensions"] == total.attributes["dimensions"]
         for each in _reductions_behind(peak)
     )
+
+
+def _unmasked(handle: Any, fill: float) -> tuple[Any, Any]:
+    """The tensor and the mask, if a value is one with this fill in its padding. Else itself, and None."""
+    if _name_of(handle) == "stablehlo.select":
+        mask, inside, outside = producer(handle).operands
+        if _magnitudes(outside, signed=True) == (fill, fill):
+            return inside, mask
+    return handle, None
 
 
 def _reductions_behind(handle: Any) -> Iterator[Any]:

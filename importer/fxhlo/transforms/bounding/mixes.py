@@ -31,6 +31,10 @@ def reduce(tensors: Tensors, op: Any, *operands: Padded) -> list[Padded]:
     along, count = list(op.attributes["dimensions"]), len(op.results)
     inputs, identities = alike(operands[:count]), operands[count:]
     masked = [x.masked(along, identity.value) for x, identity in zip(inputs, identities)]
+    for handle, x in zip(op.operands, masked):
+        # Later ops take the masked form too, so that a compiler need not keep both.
+        if handle in tensors.padded and (source := editing.producer(handle)) and source.block == op.block:
+            tensors.padded[handle] = x
     return tensors.copy(op, [*masked, *identities], _without(inputs[0].axes, along))
 
 

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import sympy
 import torch
 
+from fxhlo.transforms.editing import constant_values
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Operand, Shape, Size, Value, sizes
 
@@ -127,6 +129,7 @@ class Padded:
     value: Value
     axes: tuple[Axis, ...]
     uniform: frozenset[int] = frozenset()  # the axes along which it only repeats, padding included
+    zeroed: frozenset[int] = frozenset()  # those whose padding is known to hold zeros
 
     @property
     def shape(self) -> Shape:
@@ -142,6 +145,8 @@ class Padded:
     def laid_out(self, at: int, axis: Axis) -> "Padded":
         """The same real elements, on another axis of their size."""
         x, old, length = self.value, self.axes[at], bound_of(axis)
+        if old == axis:
+            return self
         if at in self.uniform and bound_of(old):
             if bound_of(old) != length:
                 x = hlo.broadcast_to(hlo.slice_axis(x, at, 0, 1), hlo.replaced(x.shape, at, length))
@@ -172,8 +177,13 @@ class Padded:
 
     def masked(self, axes: Iterable[int], fill: Operand) -> "Padded":
         """With `fill` in the padding of these axes."""
-        mask = self.mask(axes := list(axes))
-        return self if mask is None else Padded(hlo.select(mask, self.value, fill), self.axes, self.uniform - {*axes})
+        known = constant_values(fill.handle) if isinstance(fill, Value) else np.array(fill)
+        is_zero = known is not None and not known.any()
+        axes = frozenset(axes) - self.zeroed if is_zero else frozenset(axes)
+        if (mask := self.mask(sorted(axes))) is None:
+            return self
+        zeroed = self.zeroed | axes if is_zero else frozenset()
+        return Padded(hlo.select(mask, self.value, fill), self.axes, self.uniform - axes, zeroed)
 
 
 def shared_axis(*uses: tuple[Padded, int]) -> Axis:

@@ -23,7 +23,8 @@ def reshaped(x: Padded, wanted: Sequence[Axis]) -> Padded:
         flat = Padded(hlo.reshape(value, [*map(bound_of, three)]), three, frozenset(range(3) if is_scalar else ()))
         value = flat.laid_out(1, axis_of(factor for axis in middle for factor in axis)).value
     axes = (*first, *middle, *last)
-    return Padded(hlo.reshape(value, [*map(bound_of, axes)]), axes)
+    zeroed = frozenset(at + len(axes) - x.rank for at in x.zeroed if x.axes[at:] == axes[at - x.rank :])
+    return Padded(hlo.reshape(value, [*map(bound_of, axes)]), axes, zeroed=zeroed)
 
 
 def _matched(factors: list[Factor], wanted: list[Axis], from_end: bool) -> list[Axis]:
