@@ -50,3 +50,10 @@ def test_a_wrong_file_of_ops_is_refused_before_the_model_loads(fxhlo_command, so
     fxhlo_command("dump", source("1 / 0"), "--ops", "ours.txt").assert_one_line(2, "--ops", "ours.txt")
     (tmp_path / "ours.txt").write_text("add exp")
     fxhlo_command("dump", source("1 / 0"), "--ops", "ours.txt").assert_one_line(2, "--ops", "exponential")
+
+
+def test_each_module_of_a_list_of_bounds_is_compared(fxhlo_command, source):
+    flags = ["--dynamic", "batch", "--bound", "batch=4/8"]
+    result = fxhlo_command("diff", source(CHANGED), "net.py:changed", *flags)
+    assert result.status == 1 and "tensor<4x5x3xf32>" in result.out and "tensor<8x5x3xf32>" in result.out
+    assert "tensor<8x5x4xf32>" in fxhlo_command("dump", "net.py:build", "--module", "linear", *flags).out

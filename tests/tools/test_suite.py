@@ -136,6 +136,7 @@ def test_a_suite_replaces_only_a_suite(fxhlo_command, source, tmp_path):
         ("suite --all-ops --by module -o out", "a model only"),
         ("suite --all-ops --dtypes float33 -o out", "no dtype float33"),
         ("suite net.py:build -k nothing -o out", "nothing matches"),
+        ("suite net.py:build --bound -o out", "--bound does not apply"),
         ("run net.py:build --json", "apply to a suite"),
         ("run escaping --weights constants", "does not apply"),
         ("run escaping", "malformed"),

@@ -21,7 +21,7 @@ def run(call: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> i
     """A model that cannot be imported does not cost the others their inventory."""
     uses: dict[str, inventory.Uses] = {}
     missing: dict[str, set[str]] = {}
-    for each in listings.calls_for(call, names, ignored=["ops"]):
+    for each in listings.calls_for(call, names, ignored=["--ops"]):
         try:
             found, missing[each.model] = _load(each, terminal)
         except fxhlo.UnsupportedError as error:

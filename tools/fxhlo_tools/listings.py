@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxhlo_tools import options, sources
 from fxhlo_tools.errors import UsageError
-from fxhlo_tools.sources import saved
+from fxhlo_tools.sources import generation, saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ _SUFFIXES = (".mlir", ".mlirbc")
 def calls_for(call: argparse.Namespace, names: Sequence[str], ignored: Sequence[str] = ()) -> list[argparse.Namespace]:
     """One for each name. The flags apply to those that are not imported yet."""
     calls = [argparse.Namespace(**vars(call) | {"model": name}) for name in names]
-    for flag in ("dynamic", "size", "dtype", *options.IMPORT_FLAGS) if all(map(is_imported, calls)) else ():
-        if getattr(call, flag) and flag not in ignored:
-            raise UsageError(f"{names[0]} is already imported, so --{flag} cannot change it")
+    flags = [flag for flag in options.given_for_a_model(call) if flag not in ("--entry", *ignored)]
+    if flags and all(map(is_imported, calls)):
+        raise UsageError(f"{names[0]} is already imported, so {flags[0]} cannot change it")
     return calls
 
 
@@ -38,11 +38,16 @@ def load(call: argparse.Namespace, terminal: Terminal) -> dict[str, "Listing"]:
     if saved.is_named(call):
         with terminal.progress(f"Loading {call.model}"):
             try:
-                return dict(_named(fxhlo.archive.read(Path(call.model)).entry_points))
+                entry_points = fxhlo.archive.read(Path(call.model)).entry_points
             except fxhlo.ArchiveError as error:
                 raise UsageError(str(error)) from error
+        if call.entry and call.entry not in entry_points:
+            raise UsageError(f"{call.model} has no entry point {call.entry}")
+        return dict(_named({None: entry_points[call.entry]} if call.entry else entry_points))
     if is_imported(call):
         return {"": Listing(_parsed(Path(call.model)))}
+    if generation.is_wanted(call) and not call.entry:
+        return dict(_named(generation.export(call, terminal)._saved().entry_points))
     model = sources.load(call, terminal)
     with terminal.tracing(f"Importing {call.model}"):
         variants = model.program(**options.from_call(call)).variants

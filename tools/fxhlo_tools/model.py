@@ -137,6 +137,7 @@ class Model:
             {},
             dynamic,
             more_inputs=more_inputs,
+            bounds=self.bounds,
             whole=self,
             path=path,
         )

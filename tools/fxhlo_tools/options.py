@@ -34,6 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def given_for_a_model(call: argparse.Namespace) -> list[str]:
+    """The flags of this call, as they are typed, that choose what is imported or how."""
+    flags = ("dynamic", "size", "bound", "dtype", "task", "max_length", "entry", *IMPORT_FLAGS)
+    return [f"--{flag.replace('_', '-')}" for flag in flags if getattr(call, flag) not in (None, [])]
+
+
 def from_call(call: argparse.Namespace) -> dict[str, Any]:
     """The options that the call sets. The defaults are the library's."""
     options = {

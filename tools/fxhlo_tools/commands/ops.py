@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
     if call.model is None:
-        if call.dynamic or call.size or call.dtype or call.module or call.stablehlo or options.from_call(call):
+        if call.stablehlo or call.device or options.given_for_a_model(call):
             raise UsageError("these flags apply to a model, so name one")
         with terminal.progress("Loading torch"):
             from fxhlo.lowering import inventory
@@ -41,8 +41,8 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         with terminal.progress("Loading torch"):
             from fxhlo_tools import inventory as needs
         return needs.run(call, list(dict.fromkeys([call.model, *call.others])), terminal)
-    elif call.others:
-        raise UsageError("several models need --stablehlo")
+    elif call.others or call.bound is not None:
+        raise UsageError(f"{'several models need' if call.others else '--bound needs'} --stablehlo")
     else:
         _list_model(call, terminal)
     return SUCCESS

@@ -66,9 +66,10 @@ def _tolerance(text: str) -> float:
 
 def run(call: argparse.Namespace, terminal: Terminal) -> int:
     is_suite = suite.is_named(call.model)
-    for flag in ("inputs", "output", "dynamic", "size", "dtype", *options.IMPORT_FLAGS) if is_suite else ():
-        if getattr(call, flag):
-            raise UsageError(f"{call.model} is a suite, so --{flag} does not apply")
+    if is_suite and (
+        given := options.given_for_a_model(call) + ["-i"] * bool(call.inputs) + ["-o"] * bool(call.output)
+    ):
+        raise UsageError(f"{call.model} is a suite, so {given[0]} does not apply")
     if (call.k or call.json or call.junit) and not is_suite:
         raise UsageError(f"-k, --json and --junit apply to a suite, and {call.model} has no {suite.INDEX}")
     if call.output:

@@ -77,9 +77,13 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
 def _check_flags(call: argparse.Namespace) -> None:
     if call.all_ops == (call.model is not None):
         raise UsageError("give either a model or --all-ops")
-    for flag in ("by", "dynamic", "size", "module") if call.all_ops else ("dtypes", "samples"):
+    for flag in (
+        ("by", "dynamic", "size", "module", "task", "max_length", "entry") if call.all_ops else ("dtypes", "samples")
+    ):
         if getattr(call, flag):
-            raise UsageError(f"--{flag} applies to {'a model' if call.all_ops else '--all-ops'} only")
+            raise UsageError(f"--{flag.replace('_', '-')} applies to {'a model' if call.all_ops else '--all-ops'} only")
+    if call.bound is not None:
+        raise UsageError("a case runs at one size, so --bound does not apply; choose that size with --size")
     if call.all_ops:
         extras.require("expecttest", extra="expecttest", needed_by="--all-ops")
 
