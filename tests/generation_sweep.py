@@ -58,7 +58,7 @@ def shrunk(kind, name):
     architecture = getattr(transformers, TYPES[kind, name])
     if architecture.config_class.model_type in transformers.CONFIG_MAPPING:
         name = architecture.config_class.model_type  # the language model of a type that has other parts too
-    is_encoder = kind == "causal" and hasattr(transformers.AutoConfig.for_model(name), "is_decoder")
+    is_encoder = kind == "causal" and hasattr(transformers.CONFIG_MAPPING[name], "is_decoder")
     plans = [Plan(divisor=16, whole_heads=True, layers=2), Plan(layers=2), *PLANS]
     return shrunk_type(name, lively, architecture, plans, **{"is_decoder": True} if is_encoder else {})
 

@@ -51,7 +51,7 @@ class Layers(torch.nn.ModuleList):
         return any(kind in _ATTENTION + _HYBRID + _COMPRESSED for kind in self.kinds)
 
     def as_cache(self, seen: int, length: int) -> Any:
-        """For one call of the model, after `seen` tokens."""
+        """For one call of the model, after `seen` tokens. It sees the first `length` places of each buffer."""
         layers = []
         for buffers, kind, states in zip(self, self.kinds, self.states):
             layer = _STAND_INS[kind](number_of_states=states)
@@ -112,7 +112,7 @@ def _recurrent_states(layer: Any) -> dict[str, torch.Tensor]:
 
 
 class _Attention(hf.CacheLayerMixin):
-    """Writes in place and gives the whole buffers. Unlike `StaticLayer`, it counts in a number, as eager's does."""
+    """Writes in place. Unlike `StaticLayer`, it counts in a number, as eager's does."""
 
     is_compileable = True
 
@@ -127,13 +127,13 @@ class _Attention(hf.CacheLayerMixin):
         for buffer, new in ((self.keys, keys), (self.values, values)):
             write(buffer, -2, self.seen, new)
         self.seen = self.seen + keys.shape[-2]
-        return self.keys, self.values
+        return first(self.keys, -2, self.length), first(self.values, -2, self.length)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length, 0
 
     def get_seq_length(self) -> int:
-        return self.seen
+        return 0 if self.keys is None else self.seen  # as in eager, for a layer that the model does not use
 
     def get_max_length(self) -> int:
         return self.length
@@ -187,3 +187,8 @@ _STAND_INS = {
 def write(buffer: torch.Tensor, axis: int, start: int, new: torch.Tensor) -> None:
     torch._check(start + new.shape[axis] <= buffer.shape[axis])
     buffer.narrow(axis, start, new.shape[axis]).copy_(new)
+
+
+def first(buffer: torch.Tensor, axis: int, length: int) -> torch.Tensor:
+    is_whole = isinstance(length, int) and length == buffer.shape[axis]
+    return buffer if is_whole else buffer.narrow(axis, 0, length)

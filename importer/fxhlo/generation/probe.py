@@ -70,29 +70,45 @@ def steps_for(
     _refuse_unfit(model, max_length)
     with torch.no_grad(), python_state.unchanged(model):
         run = eager_run(model, batch, max_length, source_length, is_padded=False)
+        if not is_whisper(model) and type(model).generate is not GenerationMixin.generate:
+            _refuse_own_loop(model, run)
         encoded = model.get_encoder()(**run.source, return_dict=True) if run.source else None
 
-        def made() -> Decoder:
+        def made(hides_free_room: bool = False) -> Decoder:
             if encoded is None:
-                return Decoder(model, run.cache, batch, max_length)
-            if is_whisper(model):
-                return FromSpeech(model, run.cache, batch, max_length, encoded, encoded[0].shape[1])
-            return FromText(model, run.cache, batch, max_length, encoded, source_length)
+                steps = Decoder(model, run.cache, batch, max_length)
+            elif is_whisper(model):
+                steps = FromSpeech(model, run.cache, batch, max_length, encoded, encoded[0].shape[1])
+            else:
+                steps = FromText(model, run.cache, batch, max_length, encoded, source_length)
+            steps.hides_free_room = hides_free_room
+            return steps
 
-        piece = min(chunk, max(run.prompt.shape[1] - 2, 2))  # so that a second follows
-        is_recurrent = made().cache.layers.is_recurrent
-        # A scan in `transformers` need not go on from an earlier state, so recurrent layers get one token at a time.
-        # Where a prompt's tokens see those after them, it cannot be cut at all.
-        ways = [(1, 1)] if is_recurrent else [(min(chunk, max_length), piece), (max_length, max_length)]
-        problems = []
-        for longest, piece in ways:
-            if (problem := _problem(made(), run, piece)) is None:
+        is_recurrent, problems = made().cache.layers.is_recurrent, []
+        for way in _ways(is_recurrent, min(chunk, max_length), max_length, run.prompt.shape[1]):
+            if (problem := _problem(made(way.hides_free_room), run, way.piece)) is None:
                 padded = _padded_run(model, batch, max_length, source_length)
-                takes_padding = padded is not None and _problem(made(), padded, piece) is None
-                layout = Layout(batch, max_length, longest, takes_padding, is_recurrent)
-                return Proven(made(), layout, padded if padded and takes_padding else run, piece)
+                if padded and _problem(made(way.hides_free_room), padded, way.piece):
+                    padded = None
+                layout = Layout(batch, max_length, way.chunk, padded is not None, is_recurrent)
+                return Proven(made(way.hides_free_room), layout, padded or run, way.piece)
             problems.append(problem)
     raise problems[0]
+
+
+class _Way(NamedTuple):
+    chunk: int
+    piece: int
+    hides_free_room: bool
+
+
+def _ways(is_recurrent: bool, chunk: int, max_length: int, prompt: int) -> list[_Way]:
+    """From the cheapest on."""
+    if is_recurrent:  # a scan in `transformers` need not go on from an earlier state, and a single step does
+        sizes = [(1, 1)]
+    else:  # where a prompt's tokens see those after them, it cannot be cut
+        sizes = [(chunk, min(chunk, max(prompt - 2, 2))), (max_length, max_length)]
+    return [_Way(*each, hides_free_room) for hides_free_room in (False, True) for each in sizes]
 
 
 def is_whisper(model: Any) -> bool:
@@ -103,8 +119,6 @@ def _refuse_unfit(model: Any, max_length: int) -> None:
     name = type(model).__name__
     if model.device.type == "meta":
         raise UnsupportedError("a generator is proved against the model's own generate, which needs real weights")
-    if not is_whisper(model) and type(model).generate is not GenerationMixin.generate:
-        raise UnsupportedError(f"{name} has a generate of its own, which a generator does not implement")
     if not is_whisper(model) and model.main_input_name != "input_ids":
         raise UnsupportedError(f"{name} takes {model.main_input_name}; a generator takes text, or speech for Whisper")
     config = model.config.get_text_config(decoder=True)
@@ -118,6 +132,21 @@ def _refuse_unfit(model: Any, max_length: int) -> None:
                     f"after {limit} tokens the model changes its rotary frequencies ({kind}), which a generator does "
                     f"not follow; give a max_length of at most {limit}"
                 )
+
+
+def _refuse_own_loop(model: Any, run: Run) -> None:
+    """A `generate` of a model's own may do no more, for text, than to call the usual one."""
+    given = run.source or {"input_ids": run.prompt, "attention_mask": run.mask}
+    given = given | dict(max_new_tokens=len(run.logits), do_sample=False, num_beams=1)
+    refusal = UnsupportedError(
+        f"{type(model).__name__} has a generate of its own, which a generator does not implement"
+    )
+    try:
+        is_usual = model.generate(**given).equal(GenerationMixin.generate(model, **given))
+    except Exception as error:
+        raise refusal from error
+    if not is_usual:
+        raise refusal
 
 
 def eager_run(model: Any, batch: int, max_length: int, source_length: int, is_padded: bool) -> Run:

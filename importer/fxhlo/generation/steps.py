@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import cache_utils as hf
 
-from fxhlo.generation.cache import Buffers, Layers, write
+from fxhlo.generation.cache import Buffers, Layers, first, write
 from fxhlo_maps.errors import UnsupportedError
 
 
@@ -20,6 +20,8 @@ class Decoder(torch.nn.Module):
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
         self._modules.update(model._modules)
         self.batch, self.max_length = batch, max_length
+        # Some models take the length of their keys for the position, or use no mask for a single token.
+        self.hides_free_room = False
         self.parameters_taken = set(inspect.signature(model.forward).parameters)
         like = torch.zeros((), dtype=torch.int64, device=model.device)
         self.cache = Buffers()
@@ -36,8 +38,9 @@ class Decoder(torch.nn.Module):
         torch._check(seen >= 0)
         positions = (cache.mask.sum(1, keepdim=True) + attention_mask.cumsum(1) - 1) * attention_mask
         write(cache.mask, 1, seen, attention_mask)
-        lent = cache.layers.as_cache(seen, self.max_length)
-        mask = cache.mask if cache.layers.has_attention else None
+        visible = seen + count if self.hides_free_room else self.max_length
+        lent = cache.layers.as_cache(seen, visible)
+        mask = first(cache.mask, 1, visible) if cache.layers.has_attention else None
         logits = self._logits(input_ids, mask, positions, lent)
         cache.layers.keep_recurrent_state(lent, attention_mask[:, -1] != 0)
         cache.length.add_(count)
