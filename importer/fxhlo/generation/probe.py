@@ -104,10 +104,10 @@ class _Way(NamedTuple):
 
 def _ways(is_recurrent: bool, chunk: int, max_length: int, prompt: int) -> list[_Way]:
     """From the cheapest on."""
+    # Where a prompt's tokens see those after them, it cannot be cut.
+    sizes = [(chunk, min(chunk, max(prompt - 2, 2))), (max_length, max_length)]
     if is_recurrent:  # a scan in `transformers` need not go on from an earlier state, and a single step does
         sizes = [(1, 1)]
-    else:  # where a prompt's tokens see those after them, it cannot be cut
-        sizes = [(chunk, min(chunk, max(prompt - 2, 2))), (max_length, max_length)]
     return [_Way(*each, hides_free_room) for hides_free_room in (False, True) for each in sizes]
 
 

@@ -1,14 +1,20 @@
 """`fxhlo check`"""
 
 import argparse
+import functools
 import shlex
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fxhlo_tools import flags, options, sources
 from fxhlo_tools.errors import FAILURE, SUCCESS, CommandError, UsageError
 from fxhlo_tools.overwriting import check_writable, is_report
+from fxhlo_tools.sources import generation, saved
 from fxhlo_tools.terminal import GREEN, RED, Terminal, write_file
+
+if TYPE_CHECKING:
+    import fxhlo
 
 SUMMARY = "run a model on XLA, compare it with eager PyTorch, and find every fault"
 EXAMPLES = """\
@@ -17,7 +23,8 @@ examples:
   fxhlo check hf:microsoft/resnet-50
   fxhlo check net.py:build --backend iree --html report.html --reproducer bug
   fxhlo check net.py:build --dynamic x:0=batch --at batch=1 --at batch=7
-  fxhlo check hf:openai-community/gpt2 --dynamic batch,length --at batch=3,length=40"""
+  fxhlo check hf:openai-community/gpt2 --dynamic batch,length --at batch=3,length=40
+  fxhlo check hf:openai-community/gpt2 --task generate --max-length 64"""
 
 VERDICTS = {r"^PASS\b|^  ok\b": GREEN, r"^ *FAIL\b|^First node at fault.*|^Fault \d+ of .*": RED}
 
@@ -52,29 +59,14 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         check_writable(call.html, call.model, is_report)
     if call.reproducer and call.reproducer.exists() and not call.reproducer.is_dir():
         raise UsageError(f"cannot write the reproducer to {call.reproducer}: it is not a folder")
-    backend = options.backend(call)
-    model = sources.load(call, terminal)
-    if not model.has_example:
-        raise UsageError(f"{call.model} holds no example inputs to run; set its example_inputs and save it again")
-    if call.gradients and type(model.module).__name__ == "ExportedProgram":
-        raise UsageError(f"--gradients needs the model itself, and {call.model} is an exported program")
-    more_inputs = [*model.more_inputs, *map(model.inputs_at, call.at)]
-    with terminal.tracing(f"Checking {call.model}"):
-        import fxhlo
-
-        report = fxhlo.check(
-            model.module,
-            model.args,
-            model.kwargs,
-            dynamic_shapes=model.dynamic_shapes,
-            more_inputs=more_inputs,
-            backend=backend,
-            every_node=call.every_node or call.html is not None,
-            precision=call.precision,
-            gradients=call.gradients,
-            timeout=options.timeout(call),
-            **options.from_call(call),
-        )
+    settings = {
+        "backend": (backend := options.backend(call)),
+        "every_node": call.every_node or call.html is not None,
+        "precision": call.precision,
+        "timeout": options.timeout(call),
+    }
+    is_generator = not saved.is_named(call) and generation.is_wanted(call)
+    report, advice = (_check_generator if is_generator else _check_model)(call, terminal, settings)
     if call.json:
         terminal.print(report.to_json())
     else:
@@ -90,7 +82,45 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         for each in folders:
             command = ["python", str(each / "reproduce.py"), *[call.backend] * callable(backend)]
             terminal.note(f"To run a fault alone: {shlex.join(command)}")
-    if model.dynamic and not more_inputs:
-        example = ",".join(f"{name}={size + 1}" for name, size in model.dynamic_sizes().items())
-        terminal.note(f"Only the example's sizes were run. To try others, add for instance: --at {example}")
+    if advice:
+        terminal.note(advice)
     return SUCCESS if report.ok else FAILURE
+
+
+def _check_model(call: argparse.Namespace, terminal: Terminal, settings: Any) -> tuple["fxhlo.Report", str]:
+    model = sources.load(call, terminal)
+    if not model.has_example:
+        raise UsageError(f"{call.model} holds no example inputs to run; set its example_inputs and save it again")
+    if call.gradients and type(model.module).__name__ == "ExportedProgram":
+        raise UsageError(f"--gradients needs the model itself, and {call.model} is an exported program")
+    more_inputs = [*model.more_inputs, *map(model.inputs_at, call.at)]
+    with terminal.tracing(f"Checking {call.model}"):
+        import fxhlo
+
+        report = fxhlo.check(
+            model.module,
+            model.args,
+            model.kwargs,
+            dynamic_shapes=model.dynamic_shapes,
+            more_inputs=more_inputs,
+            gradients=call.gradients,
+            bounds=model.bounds,
+            **settings,
+            **options.from_call(call),
+        )
+    if not model.dynamic or more_inputs:
+        return report, ""
+    example = ",".join(f"{name}={size + 1}" for name, size in model.dynamic_sizes().items())
+    return report, f"Only the example's sizes were run. To try others, add for instance: --at {example}"
+
+
+def _check_generator(call: argparse.Namespace, terminal: Terminal, settings: Any) -> tuple["fxhlo.Report", str]:
+    for flag in ("at", "gradients", "entry"):
+        if getattr(call, flag):
+            raise UsageError(f"--{flag} does not apply to the check of a generator")
+    proven = generation.prove(call, terminal)
+    with terminal.tracing(f"Checking {call.model}"):
+        import fxhlo
+        from fxhlo.generation import checking
+
+        return checking.check(proven, functools.partial(fxhlo.check, **settings, **options.from_call(call))), ""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxhlo_tools import options, sources
 from fxhlo_tools.errors import SUCCESS, UsageError
-from fxhlo_tools.sources import saved
+from fxhlo_tools.sources import generation, saved
 from fxhlo_tools.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ examples:
   fxhlo export model.pt2 -o saved
   fxhlo export hf:openai-community/gpt2 --dynamic batch,length --sample -o gpt2
   fxhlo export gpt2 --size batch=1,length=128 --target-version 1.0.0 -o gpt2-static
+  fxhlo export hf:openai-community/gpt2 --task generate --max-length 512 -o gpt2-generator
   fxhlo export net.py:build --format torch-xla -o for-torch-xla"""
 
 
@@ -50,8 +51,11 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
         raise UsageError(str(error)) from error
 
     sample: dict[str, Any] = {}
-    if saved.is_named(call):
-        program, kept = saved.load(call, terminal)
+    found, kept = saved.read(call, terminal) if saved.is_named(call) else (None, None)
+    if not call.entry and (isinstance(found, fxhlo.Bundle) or (found is None and generation.is_wanted(call))):
+        return _save_bundle(found, call, terminal)
+    if found is not None:
+        program, kept = saved.program_in(found, kept, call, terminal)
         if kept and call.format == "fxhlo":
             from fxhlo.archive import samples
 
@@ -66,6 +70,19 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
                 sample = {"args": model.args, "kwargs": model.kwargs, "expected": _eager_outputs(model, program)}
     with terminal.progress(f"Saving {call.output}"):
         program.save(call.output, **sample, format=call.format, target_version=call.target_version)
+    return SUCCESS
+
+
+def _save_bundle(loaded: "fxhlo.Bundle | None", call: argparse.Namespace, terminal: Terminal) -> int:
+    if call.sample or call.format != "fxhlo" or (loaded is not None and (call.size or call.bound is not None)):
+        raise UsageError("--sample, --format, --size and --bound apply to one program; choose one with --entry")
+    bundle = loaded
+    if bundle is None:
+        bundle = generation.export(call, terminal)
+        if not generation.has_tokenizer(bundle):
+            terminal.note(f"{call.model} has no tokenizer, so the folder takes token ids and no text.")
+    with terminal.progress(f"Saving {call.output}"):
+        bundle.save(call.output, target_version=call.target_version)
     return SUCCESS
 
 

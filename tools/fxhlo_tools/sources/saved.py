@@ -40,23 +40,56 @@ def refuse_overwriting(output: Path) -> None:
                 raise UsageError(f"cannot write {output}: it is part of a saved program")
 
 
-def load(call: argparse.Namespace, terminal: Terminal, **given: Any) -> tuple["fxhlo.Program", "Sample | None"]:
-    """`--size` fixes named sizes. The sample is given if it still applies."""
-    for flag in ("dynamic", "dtype", *options.IMPORT_FLAGS):
-        if getattr(call, flag):
-            raise UsageError(f"{call.model} is already imported, so --{flag} cannot change it")
+def read(call: argparse.Namespace, terminal: Terminal, **given: Any) -> tuple[Any, "Sample | None"]:
+    """The program, bundle or generator, and its sample."""
+    for flag in ("dynamic", "dtype", "max_length", *options.IMPORT_FLAGS):
+        if getattr(call, flag, None):
+            raise UsageError(f"{call.model} is already imported, so --{flag.replace('_', '-')} cannot change it")
     with terminal.progress(f"Loading {call.model}"):
         import fxhlo
-        from fxhlo.archive import folder
+        from fxhlo import api, archive
         from fxhlo.options import Options
-        from fxhlo.runtime import Runtime
 
         try:
-            saved = folder.read(Path(call.model))
-            chosen = fxhlo.backends.chosen_by(Options(**options.from_call(call) | given))
-            program = fxhlo.Program(Runtime(saved.modules[0], chosen))
-            if sizes := {str(name): size for given in call.size for name, size in given.items()}:
-                return program.specialize(**sizes), None
+            saved = archive.read(Path(call.model))
+            found = api.opened(saved, fxhlo.backends.chosen_by(Options(**options.from_call(call) | given)))
         except (fxhlo.ArchiveError, fxhlo.InputError) as error:
             raise UsageError(str(error)) from error
-    return program, saved.sample
+    if getattr(call, "task", None) == "generate" and not isinstance(found, fxhlo.Generator):
+        raise UsageError(f"{call.model} is already imported, so --task cannot change it")
+    return found, saved.sample
+
+
+def load(call: argparse.Namespace, terminal: Terminal, **given: Any) -> tuple["fxhlo.Program", "Sample | None"]:
+    return program_in(*read(call, terminal, **given), call, terminal)
+
+
+def program_in(
+    found: Any, sample: "Sample | None", call: argparse.Namespace, terminal: Terminal
+) -> tuple["fxhlo.Program", "Sample | None"]:
+    """With `--entry`, `--size` and `--bound` applied. The sample is given if it still applies."""
+    import fxhlo
+
+    program = found
+    if isinstance(found, fxhlo.Bundle):
+        program = found[chosen_entry(call, list(found), terminal)]
+    elif call.entry:
+        raise UsageError(f"{call.model} holds one program, so --entry does not apply")
+    try:
+        if sizes := {str(name): size for given in call.size for name, size in given.items()}:
+            program = program.specialize(**sizes)
+        if call.bound is not None:
+            program = program.bounded(**call.bound)
+    except fxhlo.InputError as error:
+        raise UsageError(str(error)) from error
+    return program, None if sizes else sample
+
+
+def chosen_entry(call: argparse.Namespace, names: list[str], terminal: Terminal) -> str:
+    if call.entry in names:
+        return call.entry
+    if call.entry is None and ("decode" in names or len(names) == 1):
+        name = "decode" if "decode" in names else names[0]
+        terminal.note(f"This is {name}. --entry chooses among {', '.join(names)}.")
+        return name
+    raise UsageError(f"{call.model} has the entry points {', '.join(names)}; choose one with --entry")
