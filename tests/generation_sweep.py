@@ -18,8 +18,8 @@ from transformers.models.auto import modeling_auto
 sys.path.insert(0, str(Path(__file__).parent))
 
 import fxhlo
-from fxhlo.generation import probe
-from shrinking import PLANS, Plan, shrunk_type
+from fxhlo.generation import exporting, probe  # noqa: F401 (loaded before the workers fork)
+from shrinking import shrunk_type
 from support import compiling_quickly
 
 from .conformance.outcomes import Outcome, Status, merge_results, read_results
@@ -59,8 +59,7 @@ def shrunk(kind, name):
     if architecture.config_class.model_type in transformers.CONFIG_MAPPING:
         name = architecture.config_class.model_type  # the language model of a type that has other parts too
     is_encoder = kind == "causal" and hasattr(transformers.CONFIG_MAPPING[name], "is_decoder")
-    plans = [Plan(divisor=16, whole_heads=True, layers=2), Plan(layers=2), *PLANS]
-    return shrunk_type(name, lively, architecture, plans, **{"is_decoder": True} if is_encoder else {})
+    return shrunk_type(name, lively, architecture, **{"is_decoder": True} if is_encoder else {})
 
 
 def compare(model, only_proof):

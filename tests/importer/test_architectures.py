@@ -1,9 +1,5 @@
 """Whole models, shrunk and randomly initialised: static, and from one dynamic module at other sizes."""
 
-import runpy
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.export import Dim
@@ -13,7 +9,6 @@ from shrunk_models import ARCHITECTURES, DECODER, ids, ids_in_and_out, shrunk
 from support import first_trace, with_hostile_padding
 
 transformers = pytest.importorskip("transformers")
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
 
 
 def assert_model_matches(program, model, kwargs):
@@ -76,22 +71,23 @@ def test_diffusers():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_generation_with_a_static_cache(strict):
-    example = runpy.run_path(str(EXAMPLE))
+def test_a_program_that_torch_exported_with_a_static_cache(strict):
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER, initializer_range=0.5)).eval()
-    decoder = example["with_static_cache"](model, 16)
-    tokens = example["generate"](example["import_decoder"](decoder, 16, strict=strict), [5, 6, 7], 10)
+    model.generation_config.update(use_cache=True, cache_implementation="static")
+    decoder = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=16)
+    steps = [
+        dict(input_ids=torch.randint(3, 50, (1, len(places))), cache_position=places)
+        for places in torch.arange(6).split([3, 1, 2])
+    ]
+    tokens = torch.export.Dim("tokens", min=1, max=15)
+    shapes = {"input_ids": {1: tokens}, "cache_position": {0: tokens}}
+    program = fxhlo.import_program(torch.export.export(decoder, (), steps[0], dynamic_shapes=shapes, strict=strict))
+    logits = [program(**step) for step in steps]
     assert not decoder.key_cache_0.any()
-    assert len(set(tokens)) > 3
-    assert tokens == example["generate"](decoder, [5, 6, 7], 10)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--strict"]])
-def test_pretrained_generation(flags, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *flags])
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
-    assert "All 32 tokens equal" in capsys.readouterr().out
+    with torch.no_grad():
+        torch.testing.assert_close(logits, [decoder(**step) for step in steps], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

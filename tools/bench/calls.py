@@ -4,9 +4,8 @@ import argparse
 import functools
 import itertools
 import re
-import runpy
+import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,37 +15,45 @@ from tools.bench.measuring import Figures, interleaved, per_call, timed, verify
 
 import fxhlo
 
-_EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "generate.py"
 _PROMPT, _NEW_TOKENS, _CACHE_LENGTH = list(range(100, 116)), 32, 128
 
 
+class _Clock:
+    """A streamer that notes when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def measure_decoding(call: argparse.Namespace) -> Figures:
-    """Tokens a second for SmolLM2 at batch 1, with both sides on transformers' static cache."""
-    example = runpy.run_path(str(_EXAMPLE))
+    """Tokens a second after the first, in `generate` of SmolLM2 at batch 1."""
     model = models.load("SmolLM2-135M", not call.random_weights).to(call.device)
-    with torch.device(call.device):
-        decoder = example["with_static_cache"](model, _CACHE_LENGTH)
-        program = example["import_decoder"](decoder, _CACHE_LENGTH)
-        tokens = example["generate"](program, _PROMPT, _NEW_TOKENS)
-        if tokens != example["generate"](decoder, _PROMPT, _NEW_TOKENS):
-            raise AssertionError("fxhlo and eager generate different tokens")
-        steps = [
-            dict(input_ids=torch.tensor([[token]]), cache_position=torch.tensor([position]))
-            for position, token in enumerate(tokens, len(_PROMPT))
-        ]
+    generator = fxhlo.export_generator(model, max_length=_CACHE_LENGTH)
+    prompt = torch.tensor([_PROMPT], device=call.device)
+    settings = dict(max_new_tokens=_NEW_TOKENS, min_new_tokens=_NEW_TOKENS, do_sample=False, use_cache=True)
+    if not generator.generate(prompt, **settings).equal(model.generate(prompt, **settings)):
+        raise AssertionError("fxhlo and eager generate different tokens")
 
-    def step_time(function: fxhlo.Program) -> float:
-        return timed(lambda: [int(function(**step).argmax()) for step in steps])[0] / len(steps)
+    def step_time(subject: Any) -> float:
+        subject.generate(prompt, streamer=(clock := _Clock()), **settings)
+        return (clock.times[-1] - clock.times[1]) / (_NEW_TOKENS - 1)
 
-    seconds = interleaved({"fxhlo": lambda: step_time(program), "eager": lambda: step_time(decoder)}, 5)
+    seconds = interleaved({"fxhlo": lambda: step_time(generator), "eager": lambda: step_time(model)}, 5)
+    program, step = generator["decode"], (prompt[:, :1],)
     runtime = program._runtime
-    memory = runtime.executables.get(runtime.bind((), steps[0]).key, lambda: None).loaded.get_compiled_memory_stats()
+    memory = runtime.executables.get(runtime.bind(step, {}).key, lambda: None).loaded.get_compiled_memory_stats()
     return {
         "tokens_per_second": {tool: 1 / step for tool, step in seconds.items()},
         "state_bytes": sum(program.weights[name].nbytes for name in program.signature.state),
         "updated_in_place_bytes": memory.alias_size_in_bytes,
         "scratch_bytes": memory.temp_size_in_bytes,
-        "copies": _copies(program, program.compiled_text(**steps[0])),
+        "copies": _copies(program, program.compiled_text(*step)),
     }
 
 

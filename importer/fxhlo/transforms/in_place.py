@@ -6,7 +6,7 @@ from fxhlo.transforms import checks, editing, modules
 from fxhlo.transforms.editing import producer, value
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
-from fxhlo_maps.hlo.builder import array_attribute, emit, run_passes
+from fxhlo_maps.hlo.builder import Region, array_attribute, emit, emit_many, run_passes
 
 _WRITE = "stablehlo.dynamic_update_slice"
 
@@ -20,6 +20,7 @@ def keep_in_place(module: Any) -> None:
         for result in modules.terminator(builder.main.regions[0]).operands if checks.has_status(module) else ():
             _choose_windows(result)
     run_passes(module, "trivial-dce")
+    editing.rewrite(module, {"dynamic_update_slice": _as_scatter})
 
 
 def _made_by(handle: Any, *names: str) -> Any:
@@ -124,3 +125,28 @@ def _hoisted(handle: Any, writes: list[Any]) -> bool:
         if operation in needed:
             operation.move_before(writes[-1])
     return True
+
+
+def _as_scatter(write: Any, x: Value, window: Value, *starts: Value) -> Value | None:
+    """Fusion repeats a write for each of its users, each time on a copy of the tensor. It leaves a scatter alone."""
+    if len(list(write.result.uses)) < 2 or not _is_written_argument(write.result):
+        return None
+    if not (x.handle.type.has_static_shape and window.handle.type.has_static_shape):
+        return None
+    axes = [axis for axis in range(x.rank) if window.shape[axis] != x.shape[axis]]
+    if not axes or 0 in window.shape or (x.dtype.is_floating_point and x.dtype.itemsize < 4):  # it widens those anyway
+        return None
+    corner = [hlo.reshape(_clamped(starts[axis], x.shape[axis] - window.shape[axis]), [1]) for axis in axes]
+    numbers = (
+        f"#stablehlo.scatter<update_window_dims = {[*range(x.rank)]}, "
+        f"scatter_dims_to_operand_dims = {axes}, index_vector_dim = 0>"
+    )
+    body = Region([TensorType((), x.dtype)] * 2, lambda old, new: [new])
+    operands = [x, hlo.concatenate(corner, 0), window]
+    return emit_many("scatter", operands, [x.type], [body], scatter_dimension_numbers=numbers)[0]
+
+
+def _is_written_argument(handle: Any) -> bool:
+    while write := _made_by(handle, _WRITE, "stablehlo.scatter"):
+        handle = write.operands[0]
+    return producer(handle) is None and handle.owner.owner.operation.name == "func.func"

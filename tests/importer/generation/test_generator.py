@@ -156,7 +156,7 @@ def test_nothing_compiles_after_the_first_token_and_the_cache_is_not_copied():
     assert counts[1:] == [2, 2, 2, None]
     compiled = generator["decode"].compiled_text(torch.ones(2, 1, dtype=torch.long))
     large = set(re.findall(r"= f32\[2,1,24,8\]\S* ([\w-]+)\(", compiled))
-    assert large - {"parameter", "bitcast", "fusion"} == {"dynamic-update-slice"}
+    assert large - {"parameter", "bitcast", "fusion"} in ({"scatter"}, {"scatter", "dynamic-update-slice"})
 
 
 def test_models_that_a_generator_cannot_follow():

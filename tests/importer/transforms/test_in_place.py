@@ -46,7 +46,7 @@ def test_only_the_slice_is_written(write):
         assert_close(program(x * at, at), model(x * at, at))
         assert program.weights["cache"].equal(model.cache)
     large = re.findall(r"= f32\[[\d,]*64,8\]\S* ([\w-]+)\(", program.compiled_text(x, at))
-    assert set(large) - {"parameter", "bitcast", "fusion"} == {"dynamic-update-slice"}
+    assert set(large) - {"parameter", "bitcast", "fusion"} in ({"scatter"}, {"scatter", "dynamic-update-slice"})
 
 
 def test_a_failed_check_leaves_the_cache_as_it_was():
