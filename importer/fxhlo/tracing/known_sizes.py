@@ -1,4 +1,4 @@
-"""The last way to trace a model: every size and integer that comes from data is the example's, and is checked."""
+"""Sizes from data that are traced as the example's: those that follow from constants, or as a last resort, all."""
 
 from typing import Any
 
@@ -6,34 +6,34 @@ import torch
 
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.capture.graphs import map_leaves, type_of
-from fxhlo.tracing.questions import Questions
+from fxhlo.tracing.paths import Paths
 from fxhlo.tracing.tape import Varies
 from fxhlo_maps.schemas import Op
 
 
 class KnownSizes(internals.TorchDispatchMode):
-    """So neither Python nor an op meets a symbol for one."""
+    """Neither Python nor an op meets a symbol for such a size."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, paths: Questions) -> None:
+    def __init__(self, paths: Paths) -> None:
         super().__init__()
-        self._paths = paths
+        self._recorder = paths.recorder
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
-        return map_leaves(self._known, result) if self._paths.recorder.readers else result
+        return map_leaves(self._known, result) if self._recorder.readers else result
 
     def _known(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.SymInt) and self._is_unknown(leaf):
+        if isinstance(leaf, torch.SymInt) and self._is_known(leaf):
             return int(leaf)
-        if not (isinstance(leaf, internals.FakeTensor) and any(map(self._is_unknown, leaf.shape))):
+        if not (isinstance(leaf, internals.FakeTensor) and any(map(self._is_known, leaf.shape))):
             return leaf
         for axis, size in enumerate(leaf.shape):
-            if self._is_unknown(size):
+            if self._is_known(size):
                 leaf = leaf.narrow(axis, 0, int(size))
         return leaf.clone(memory_format=torch.contiguous_format)  # or its strides would keep the symbol
 
-    def _is_unknown(self, size: Any) -> bool:
-        recorder = self._paths.recorder
-        return bool(recorder.facts.from_data(type_of(size))) and recorder.varies(size) != Varies.AT_RANDOM
+    def _is_known(self, size: Any) -> bool:
+        most = Varies.WITH_DATA if self._recorder.plan.knows_sizes else Varies.NEVER
+        return bool(self._recorder.facts.from_data(type_of(size))) and self._recorder.varies(size) <= most

@@ -30,6 +30,9 @@ class Plan:
     has_items: bool = False
     knows_sizes: bool = False  # whether those that come from data are all taken from the example
     reads_sizes: bool = False
+    read_tables: dict[str, str] = field(default_factory=dict)  # see `tables`. Each has the line that first reads it.
+    known_tables: set[str] = field(default_factory=set)
+    written_tables: set[str] = field(default_factory=set)
     sites: set[Site] = field(default_factory=set)
     dropped: set[Site] = field(default_factory=set)  # where paths do not join, so that the code around them has to
     pinned: set[Site] = field(default_factory=set)  # where there are too many, so that only the example's is followed
@@ -59,8 +62,23 @@ class Plan:
         self.has_autograd = True
         raise Again
 
+    def know(self, tables: set[str]) -> NoReturn:
+        """Code that works through a table goes many ways, each of which would cost attempts."""
+        self.known_tables |= tables
+        self.is_single = True
+        raise Again
+
+    def forget(self, table: str) -> NoReturn:
+        self.known_tables.remove(table)
+        self.written_tables.add(table)
+        raise Again
+
     def retreat(self) -> bool:
         """After a failure, follow fewer paths, since the model may have met a symbol where it needs a number."""
+        if unknown := self.read_tables.keys() - self.known_tables - self.written_tables:
+            self.known_tables |= unknown
+            self.is_single = True
+            return True
         if self.has_items and self.may_have_items:
             self.may_have_items = False
             return True

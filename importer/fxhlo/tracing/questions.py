@@ -109,6 +109,8 @@ class Questions(Paths):
         is_tensor, varies = isinstance(question, torch.Tensor), recorder.varies(question)
         if varies == Varies.NEVER and not is_tensor:
             return self.constants.number(question)
+        if isinstance(question, sympy.Expr):
+            recorder.tables.need(question)
         for symbol in sizes.symbols_in(question) & self.numbers.sites.keys():
             self.plan.drop(self.numbers.sites[symbol])
         if recorder.loop:

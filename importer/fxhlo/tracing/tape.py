@@ -22,6 +22,7 @@ from fxhlo.python_state.likeness import draws_numbers
 from fxhlo.tracing.plan import Plan, Site
 from fxhlo.tracing.recorder import ModelRecorder
 from fxhlo.tracing.sharing import Sharing
+from fxhlo.tracing.tables import Tables
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.schemas import Op
@@ -67,6 +68,7 @@ class TapeRecorder(ModelRecorder):
     def __init__(self, tracer: Tracer, model: torch.nn.Module, plan: Plan) -> None:
         super().__init__(tracer, model, plan.has_autograd)
         self.plan, self.facts, self.sharing = plan, tracing.Facts(tracer.sandbox), Sharing()
+        self.tables = Tables(plan, self.sources)
         self.tapes: list[Tape] = []
         self.scopes: list[Scope] = []  # by number
         self.is_inside = False  # of an event, so that what else happens is a part of it
@@ -191,7 +193,9 @@ class TapeRecorder(ModelRecorder):
             self._crossing |= {node} if self.crosses_sides else set()
             least = Varies.AT_RANDOM if draws_numbers(node) else Varies.WITH_DATA if self.loop else Varies.NEVER
             node.meta[VARIES] = max(least, self.varies((node.args, node.kwargs)))
-            for symbol in self.facts.from_data(sympy.Tuple(*symbols_of([node]))) - self.readers.keys():
+            read = self.facts.from_data(sympy.Tuple(*symbols_of([node]))) - self.readers.keys()
+            self.tables.note(node, read)
+            for symbol in read:
                 if self.loop and not isinstance(result, internals.SYMBOLIC):
                     self.plan.drop(self.loop)  # a shape cannot change from one run of a body to the next
                 if not isinstance(result, list | tuple):
@@ -296,6 +300,7 @@ class TapeRecorder(ModelRecorder):
                 self.plan.pin(scope.site)  # the other side would have the node of this tensor too
             if not changes_view:
                 self.sharing.note_write(tensor)
+                self.tables.note_write(memory)
                 self.written.add(memory)
                 draws = Varies.AT_RANDOM if torch.Tag.nondeterministic_seeded in op.tags else Varies.NEVER
                 self._varies[memory] = max(self.varies(given), Varies(bool(self.when)), draws)

@@ -161,7 +161,7 @@ class Trace:
                     *map(self._joining_calls, (site for site in self.plan.sites if site.kind == "module")),
                 ):
                     stack.enter_context(context)
-                if self.plan.knows_sizes:
+                if self.plan.knows_sizes or self.plan.known_tables:
                     stack.enter_context(KnownSizes(paths))
                 yield self._arguments()
         except Exception as error:
@@ -197,8 +197,15 @@ class Trace:
         for fake, example in zip(fakes, self._inputs.values()) if not self.is_training else ():
             if getattr(example, "requires_grad", False):
                 fake.requires_grad_()
+        fakes = [self._table(name, x) if name in self.plan.known_tables else x for name, x in zip(self._inputs, fakes)]
         given = [*structure.boxed(fakes).items()]
         return [argument for _, argument in given[: structure.positional]], dict(given[structure.positional :])
+
+    def _table(self, name: str, fake: torch.Tensor) -> torch.Tensor:
+        constant = self.recorder.tables.lend(name, self._inputs[name])
+        is_same = (fake.view([*map(int, fake.shape)]) == constant).all()
+        self.recorder.emit(expect, is_same, True, self.paths.untraced_message(self.plan.read_tables[name]))
+        return constant
 
     def captured(self, outputs: Any) -> Captured:
         recorder, graph, sources = self.recorder, self.recorder.graph, []

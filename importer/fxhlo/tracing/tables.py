@@ -1,0 +1,66 @@
+"""An input that is a table of sizes, such as the grid of each image, can be traced as the example's, with one check.
+
+Its numbers start as symbols. They are the example's once Python needs one, a shape multiplies two, or the trace fails.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from fxhlo.adapters import storage, tracing
+from fxhlo.capture import Source, locations
+from fxhlo.capture.graphs import result_type
+from fxhlo.tracing.plan import Plan
+
+_INTEGERS = (torch.int32, torch.int64)
+
+
+class Tables:
+    def __init__(self, plan: Plan, sources: dict[Node, Source]) -> None:
+        self._plan, self._sources = plan, sources
+        self._inputs: dict[Node, frozenset[str] | None] = {}  # those that arithmetic alone makes each node from
+        self._read: dict[sympy.Symbol, frozenset[str]] = {}
+        self._lent: dict[int, str] = {}  # by storage
+
+    def note(self, node: Node, symbols: Iterable[sympy.Symbol]) -> None:
+        """For each node in turn, with the numbers that it reads from data."""
+        value, made_from = node.meta["val"], [*map(self._made_from, node.all_input_nodes)]
+        is_integral = isinstance(value, torch.SymInt | list | tuple) or getattr(value, "dtype", None) in _INTEGERS
+        names = frozenset[str]().union(*filter(None, made_from)) if is_integral and None not in made_from else None
+        self._inputs[node] = names
+        if names and (read := dict.fromkeys(symbols, names)):
+            self._read |= read
+            self._plan.read_tables |= dict.fromkeys(names - self._plan.read_tables.keys(), locations.users_line())
+            if self._plan.known_tables:  # the module holds for few calls as it is
+                self._plan.know({*names})
+        for size in result_type(node).shape if self._read and isinstance(value, torch.Tensor) else ():
+            for product in size.atoms(sympy.Mul) if isinstance(size, sympy.Basic) else ():
+                if sum(not factor.free_symbols.isdisjoint(self._read) for factor in product.args) > 1:
+                    self.need(product)
+
+    def _made_from(self, node: Node) -> frozenset[str] | None:
+        if (source := self._sources.get(node)) is None:
+            return self._inputs.get(node)
+        value = node.meta["val"]
+        is_table = source.is_input and getattr(value, "dtype", None) in _INTEGERS and value.dim() == 2
+        return frozenset([source.name]) if is_table and source.name not in self._plan.written_tables else None
+
+    def need(self, size: sympy.Basic) -> None:
+        """Starts the trace again, if this number is from a table."""
+        if names := {name for symbol in size.free_symbols for name in self._read.get(symbol, ())}:
+            self._plan.know(names)
+
+    def lend(self, name: str, example: torch.Tensor) -> Any:
+        """A constant, for the model to get in the place of this input."""
+        with tracing.in_eager():
+            numbers = example.tolist()
+        constant = torch.tensor(numbers, dtype=example.dtype, device=example.device).view(example.shape)
+        self._lent[storage.storage_identity(constant)] = name
+        return constant
+
+    def note_write(self, memory: int) -> None:
+        if memory in self._lent:  # the caller's tensor would miss it
+            self._plan.forget(self._lent[memory])
