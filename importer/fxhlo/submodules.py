@@ -23,7 +23,7 @@ from fxhlo.signature.structure import as_call
 from fxhlo.strategies import capture_model
 from fxhlo_maps.errors import Error, UnsupportedError
 
-Call = tuple[Sequence[Any], Mapping[str, Any]]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class PathError(Error, ValueError):
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     """As `fxhlo.export` takes them."""
 
     module: Any
-    args: Sequence[Any]
+    args: Any
     kwargs: Any
     dynamic_shapes: Any = None
 

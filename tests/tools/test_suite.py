@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fxhlo
+from fxhlo_tools import options
 
 WAVES = """
 class Waves(torch.nn.Module):
@@ -27,6 +28,9 @@ BACKENDS = """
 import ctypes, time
 from fxhlo import backends
 from fxhlo.transforms import serializing
+
+def coarse(module, arrays):
+    return backends.run(module, [x.astype("bfloat16").astype(x.dtype) for x in arrays], "interpreter")
 
 def young(module, arrays):
     text = str(serializing.from_portable(module))
@@ -101,6 +105,15 @@ def test_state_draws_and_sizes_from_data(fxhlo_command, source, flags):
     assert (written.status, written.err) == (0, "")
     result = fxhlo_command("run", "cases", "--backend", "cpu")
     assert result.status == 0, result.out
+
+
+def test_a_precision_allows_for_rounded_products_and_nothing_else(fxhlo_command, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(options, "timeout", lambda call: None)  # a child process takes seconds to start
+    (tmp_path / "mine.py").write_text(BACKENDS)
+    for flags, passes in (([], False), (["--precision", "bfloat16"], True)):
+        fxhlo_command("suite", source(), *flags, "-o", "cases")
+        result = fxhlo_command("run", "cases", "--backend", "mine.py:coarse", "--json")
+        assert [case["ok"] for case in cases_of(result)] == [passes, False, False]
 
 
 def test_all_ops(fxhlo_command, tmp_path):

@@ -249,8 +249,7 @@ class Layer(Model):
 
 
 def _inputs_of(path: str, whole: Model, call: Inputs) -> Inputs:
-    args, kwargs = submodules.first_visit(whole.module, call, path).call
-    return tuple(args), dict(kwargs)
+    return submodules.first_visit(whole.module, call, path).call
 
 
 def signature_of(module: Callable[..., Any]) -> inspect.Signature:

@@ -46,11 +46,11 @@ def changes(old: Listing, new: Listing) -> list[Change]:
 
 def as_text(found: Sequence[Change], most: int | None = None) -> str:
     """Under the source line of each. A module that does not know its lines goes under those of the other."""
-    lines, heading = [], None
+    lines, heading = list[str](), ""
     for index, change in enumerate(found[:most]):
         following = next((each for each in found[index : index + 50] if each.sign != change.sign), change)
         own = _heading(change.site) or (_heading(following.site) if change.sign == "-" else "")
-        if own != heading and (own or lines):
+        if own != heading:
             lines.append(f"@@ {own}".strip())
         heading = own
         lines.append(f"{change.sign} {change.text}")

@@ -105,7 +105,7 @@ def _finite(number: float | None) -> float | None:
 def as_junit(verdicts: Sequence[Verdict], backend: str) -> bytes:
     """Every fault of the back end is a failure. Only a damaged case, which tells nothing of it, is an error."""
 
-    def element(parent: ElementTree.Element, tag: str, text: str = "", **attributes: object) -> ElementTree.Element:
+    def element(parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: object) -> ElementTree.Element:
         clean = {name: _NOT_XML.sub("?", str(value)) for name, value in attributes.items()}
         child = ElementTree.SubElement(parent, tag, clean)
         child.text = _NOT_XML.sub("?", text)
