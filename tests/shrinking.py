@@ -37,6 +37,7 @@ CAPS = {
     r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
     r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
+    r"base_channels": 32,  # which group norms divide
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
 LENGTHS = {
@@ -44,6 +45,8 @@ LENGTHS = {
     r"sliding_window(_size)?|attention_window|(mamba_)?chunk_size|attention_chunk_size|index_topk": 8,
     r"max_source_positions": 48,
     r"num_queries": 10,
+    r"resolution": 32,
+    r"frames_per_clip|num_frames": 4,
 }
 
 
@@ -91,8 +94,8 @@ def model_types():
 
 def shrunk_type(name, run, architecture=None, plans=PLANS, **settings):
     """The smallest model of this type on which `run(model)` does not raise. `settings` go over the shrunk ones."""
-    architecture = architecture or getattr(transformers, model_types()[name])
     given = _given().get(name, {})
+    architecture = architecture or getattr(transformers, given.get("architecture", model_types()[name]))
     default = transformers.AutoConfig.for_model(name, **copy.deepcopy(given.get("before", {})))
     tried, errors = [], []
     if given and "plan" not in given:

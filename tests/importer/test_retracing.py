@@ -127,3 +127,28 @@ def test_sizes_from_data_that_torch_needs_as_numbers(function, example, other):
     program = assert_matches_eager(function, example, other, example)
     with pytest.raises(fxhlo.InputError, match="test_retracing.py"):
         first_trace(program)(*other)
+
+
+def over_grids(x, grids):
+    """As a vision tower goes through the patches of each image."""
+    sums, start = [], 0
+    for height, width in grids.tolist():
+        rows = torch.arange(height)[:, None].expand(height, width).flatten()
+        sums.append((x[start : start + len(rows)] * rows).sum())
+        start += sum(1 for _ in range(height * width))
+    return torch.tensor([sums, [start, 0.5]])
+
+
+def test_a_table_of_sizes_gives_a_static_module_with_one_check():
+    x, example, other = torch.rand(12), torch.tensor([[2, 2], [2, 4]]), torch.tensor([[3, 1], [1, 2]])
+    program = assert_matches_eager(over_grids, (x, example), (x + 1, other), (x + 2, example))
+    assert "?" not in program.text()
+    with pytest.raises(fxhlo.InputError, match="test_retracing.py"):
+        first_trace(program)(x, other)
+
+
+def test_a_write_to_a_table_of_sizes_reaches_the_caller():
+    def doubling(x, grids):
+        return over_grids(x, grids) + grids.mul_(2).sum()
+
+    assert_matches_eager(doubling, (torch.rand(12), torch.tensor([[2, 2], [2, 4]])))

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxhlo.adapters import autograd, storage, tracing
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.patching import assigned, intercepted, redirected
+from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
 from fxhlo.tracing import arrays
@@ -39,6 +40,8 @@ def allowed(paths: Questions) -> Iterator[None]:
             undo.enter_context(intercepted(internals.FakeTensor, name, functools.partial(method, paths)))
         data = property(Tensor.data.__get__, functools.partial(_assign_data, paths))
         undo.enter_context(assigned(internals.FakeTensor, "data", data))
+        for name in ("tensor", "as_tensor"):
+            undo.enter_context(intercepted(torch, name, _from_list))
         undo.enter_context(intercepted(torch.nn.ModuleList, "__getitem__", functools.partial(_pick, paths)))
         for function in (torch.autograd.grad, torch.autograd.backward):
             undo.enter_context(redirected(function, functools.partial(_differentiate, paths)))
@@ -88,6 +91,30 @@ def _set_item(paths: Questions, original: Any, x: Tensor, index: Any, value: Any
         return each.item() if is_number else each
 
     original(x, tuple(map(number, index)) if isinstance(index, tuple) else number(index), value)
+
+
+def _from_list(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch would read each tensor in it as a Python number."""
+    if not (args and isinstance(args[0], list | tuple) and any(map(_is_traced, pytree.tree_leaves(args[0])))):
+        return original(*args, **kwargs)
+    numbers = pytree.tree_leaves(args[0])
+    dtypes = (each.dtype if isinstance(each, Tensor) else original(_like_number(each)).dtype for each in numbers)
+    dtype = kwargs.get("dtype") or functools.reduce(torch.promote_types, dtypes)
+
+    def stacked(nest: Any) -> Tensor:
+        if isinstance(nest, list | tuple):
+            return torch.stack([*map(stacked, nest)])
+        return nest.detach().reshape(()).to(dtype) if isinstance(nest, Tensor) else torch.full((), nest, dtype=dtype)
+
+    return stacked(args[0]).requires_grad_(kwargs.get("requires_grad", False))
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, (internals.FakeTensor, *internals.SYMBOLIC))
+
+
+def _like_number(number: Any) -> Any:
+    return {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(number), number)
 
 
 def _items(paths: Questions, x: Tensor, item: Callable[[int], Any]) -> Items | None:

@@ -29,6 +29,10 @@ class Images:
         is_grid = any(re.search("grid|_position_ids|spatial_shapes", each) for each in maker.accepted)
         self._grid = 2 * self._merge if self._merge > 1 else 4
         height, width = pair(side or (self._grid * self._patch if is_grid else 224))
+        if "image_token_pooling" in maker.accepted:  # it takes whole crops
+            self._grid = height // self._patch
+        if "prompt_pixel_values" in maker.accepted:  # the prompt is put above the image
+            height //= 2
         self.sizes = {"height": height, "width": width}
 
     def forms(self) -> Iterator[Form]:
@@ -118,6 +122,9 @@ class Images:
         if self._is_video:
             return inputs | {"num_frames_per_video": torch.ones(batch, dtype=torch.int64)}
         return inputs | {
+            "image_token_pooling": torch.arange(grid * grid // 4 * 4).view(-1, 4).repeat(batch, 1),
+            "image_grids": _each_row(batch, 1, grid * grid // 4, 0, 0),
+            "image_num_crops": torch.ones(batch, dtype=torch.int64),
             **{name: _each_row(batch, grid, grid) for name in ("spatial_shapes", "image_grid_hw", "target_sizes")},
             **{name: inputs[f"image_{name}"] for name in ("grid_thw", "merge_sizes")},
             "pixel_position_ids": places,
@@ -131,7 +138,7 @@ class Images:
         return self._on_grid(sizes, self._maker.normal(sizes["batch"] * self._grid**2, self._patch_size()))
 
     def _rows_of_merged_patches(self, sizes: Sizes) -> Keywords:
-        shape = (sizes["batch"] * self._grid**2, self._patch_size() * self._merge**2)
+        shape = (sizes["batch"] * self._grid**2, *pair(self._patch * self._merge), self._channels)
         return self._on_grid(sizes, self._maker.normal(*shape))
 
     def _rows_of_squares(self, sizes: Sizes) -> Keywords:

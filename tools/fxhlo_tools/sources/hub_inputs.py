@@ -106,8 +106,8 @@ class _Search:
         """The likeliest first."""
         maker = self.maker
         texts: list[Text | None] = [*hub_text.forms(maker)] if self._takes_text else [None]
-        if self._takes_text and media.keys() == {"audio"} and self._module.config.is_encoder_decoder:
-            texts = [None]  # its encoder takes either sound or text
+        if media.keys() == {"audio"} and self._module.config.is_encoder_decoder and not maker.setting("text_encoder"):
+            texts = [None]  # its one encoder takes either sound or text
         required = [name for name in maker.required if name not in ("input_ids", *media.values())]
         if not (maker.required or media or self._takes_text):
             required = maker.accepted[:1]

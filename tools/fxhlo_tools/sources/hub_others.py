@@ -29,7 +29,8 @@ def example(maker: Maker, name: str, sizes: Sizes, channels_first: bool) -> Any:
         return torch.zeros(shape, dtype=torch.int64)
 
     def features() -> torch.Tensor:
-        values = maker.normal(batch, length, maker.width(name))
+        width = maker.setting("d_model") if name == "inputs" else None
+        values = maker.normal(batch, length, width or maker.width(name))
         return values.mT.contiguous() if channels_first else values
 
     recipes: dict[str, Callable[[], Any]] = {

@@ -27,9 +27,10 @@ class Sound:
         maker = self._maker
         frames = maker.setting("max_length", within=maker.configs[:1]) if self._bins else None
         frames = frames or 2 * maker.setting("n_window", default=_FRAMES // 2)  # some encoders cut them into chunks
+        stacked = maker.setting("num_stacked_frames", default=1)
         spectra = [
             (functools.partial(form, bins), {self._length: frames})
-            for bins in dict.fromkeys([self._bins, None, *_USUAL_BINS])
+            for bins in dict.fromkeys([self._bins and self._bins * stacked, None, *_USUAL_BINS])
             for form in (self._frames_first, self._bins_first)
         ]
         if self._bins and (positions := maker.setting("max_source_positions")):  # Whisper's kind takes one fixed window
@@ -48,6 +49,7 @@ class Sound:
             inputs["attention_mask"] = mask
         if self._key != "input_values" and "input_values" in self._maker.required:  # the wave beside its spectrum
             inputs["input_values"] = self._maker.normal(batch, 1, length * self._maker.setting("hop_length", default=1))
+        inputs["input_values_cutoffs"] = torch.full((batch, 1), length)
         return inputs | {"is_longer": torch.zeros(batch, 1, dtype=torch.bool)}
 
     def _wave(self, sizes: Sizes) -> Keywords:
