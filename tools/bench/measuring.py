@@ -60,7 +60,7 @@ def per_call(work: Callable[[], Any], seconds: float) -> float:
 
 
 def verify(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    tolerance = max(2e-4, 8 * torch.finfo(expected.dtype).eps)
+    tolerance = max(2e-4, 8 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
 
 

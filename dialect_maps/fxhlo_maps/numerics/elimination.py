@@ -32,7 +32,8 @@ def lu(a: Value, pivoting: bool = True) -> tuple[Value, Value]:
         below = hlo.select(columns == j, multipliers, a - multipliers * top)
         return [hlo.select((rows > j) & (columns >= j), below, a), pivots]
 
-    packed, pivots = hlo.for_loop(count, eliminate, [a, hlo.iota((*a.shape[:-2], count, 1), a.rank - 2)])
+    start = [a, hlo.iota((*a.shape[:-2], count, 1), a.rank - 2)]
+    packed, pivots = mx.named_loop("lu" if pivoting else "lu without pivots", count, eliminate, start)
     return packed, pivots
 
 
@@ -78,7 +79,10 @@ def cholesky(a: Value) -> tuple[Value, Value]:
         panel, failed = _factor_panel(panel, rest, first, failed)
         return [hlo.update_slice(a, panel, last, first), failed]
 
-    padded, failed = hlo.for_loop(count, next_panel, [hlo.pad(a, 0, [0] * a.rank, spare), failed])
+    padded = hlo.pad(a, 0, [0] * a.rank, spare)
+    if spare[-1] != 0:
+        padded = hlo.select(mx.row_numbers(padded) < n, padded, mx.identity(padded.shape, a.dtype))
+    padded, failed = mx.named_loop("cholesky", count, next_panel, [padded, failed])
     return mx.lower_triangle(mx.top_left(padded, n, n)), hlo.select(failed > n, 0, failed)
 
 

@@ -49,19 +49,19 @@ def qr(a: Value) -> tuple[Value, Value]:
         a = hlo.select((rows >= j) & (columns >= j), rest, a)
         return [a, hlo.select(mx.row_numbers(taus) == j, reflection.tau, taus)]
 
-    packed, taus = hlo.for_loop(count, reflect, [a, hlo.full((*a.shape[:-2], count, 1), 0, a.dtype)])
+    packed, taus = mx.named_loop("qr", count, reflect, [a, hlo.full((*a.shape[:-2], count, 1), 0, a.dtype)])
     return packed, taus
 
 
 def q_times(packed: Value, taus: Value, b: Value, adjoint: bool = False) -> Value:
     count = taus.shape[-2]
 
-    def reflect(step: Value, b: Value) -> list[Value]:
+    def reflect(step: Value, b: Value, packed: Value, taus: Value) -> list[Value]:
         j = step if adjoint else count - 1 - step
         reflection = Reflection(_from_row(mx.column(packed, j), j), mx.row(taus, j))
-        return [reflection.adjoint_times(b) if adjoint else reflection.times(b)]
+        return [reflection.adjoint_times(b) if adjoint else reflection.times(b), packed, taus]
 
-    return hlo.for_loop(count, reflect, [b])[0]
+    return mx.named_loop("adjoint of q times" if adjoint else "q times", count, reflect, [b, packed, taus])[0]
 
 
 def q_columns(packed: Value, taus: Value, count: Size) -> Value:

@@ -41,7 +41,7 @@ class _Round:
         return lambda a: mx.times(a, cosine) + sine * self.of_partner(a)
 
 
-def _until_settled(play: Callable[..., Sequence[Value]], a: Value, n: Size) -> list[Value]:
+def _until_settled(algorithm: str, play: Callable[..., Sequence[Value]], a: Value, n: Size) -> list[Value]:
     """Carry `a` and the product of the rotations through rounds, until a whole sweep has found nothing to do."""
     rotations = mx.identity((*a.shape[:-2], n, n), a.dtype)
     if 0 in a.shape:
@@ -55,7 +55,7 @@ def _until_settled(play: Callable[..., Sequence[Value]], a: Value, n: Size) -> l
     def more(number: Value, last_busy: Value, *_: Value) -> Value:
         return (number <= last_busy + n) & (number < _MOST_SWEEPS * n)
 
-    return hlo.counted_loop(more, step, [hlo.as_value(-1, hlo.INDEX), a, rotations])[1:]
+    return mx.named(algorithm, hlo.counted_loop(more, step, [hlo.as_value(-1, hlo.INDEX), a, rotations]))[1:]
 
 
 def _sorted(values: Value, descending: bool) -> list[Value]:
@@ -81,16 +81,16 @@ def eigh(a: Value) -> list[Value]:
         return [wanted, hlo.select(cleared, 0, rotate(mx.adjoint(rotate(a)))), rotate(vectors)]
 
     scaled, scale = mx.normalized(a)
-    settled, vectors = _until_settled(play, scaled, a.shape[-1])
+    settled, vectors = _until_settled("eigh", play, scaled, a.shape[-1])
     values, order = _sorted(hlo.real(mx.diagonal(settled)), descending=False)
     return _in_precision_of(a, [values * scale, mx.adjoint(mx.take_rows(vectors, order))])
 
 
-def svd(a: Value, full: bool = False) -> list[Value]:
-    """U, a column of descending singular values, and Vᴴ."""
+def svd(a: Value, full: bool = False, with_vectors: bool = True) -> list[Value]:
+    """U, a column of descending singular values, and Vᴴ. Unless `with_vectors`, only the values may be read."""
     m, n = a.shape[-2:]
     if sizes.known(m > n):
-        u, values, vh = svd(mx.adjoint(a), full)
+        u, values, vh = svd(mx.adjoint(a), full, with_vectors)
         return [mx.adjoint(vh), values, mx.adjoint(u)]
 
     def play(pairs: _Round, a: Value, vectors: Value) -> list[Value]:
@@ -105,7 +105,7 @@ def svd(a: Value, full: bool = False) -> list[Value]:
     # Where dynamic sizes hide that the matrix is tall, its spare rows shrink to nothing and are sorted last.
     count = sizes.minimum(m, n)
     scaled, scale = mx.normalized(a)
-    rows, vectors = _until_settled(play, scaled, m)
+    rows, vectors = _until_settled("svd" if with_vectors else "singular values", play, scaled, m)
     values, order = _sorted(mx.transposed(mx.column_norms(mx.transposed(rows))), descending=True)
     u = mx.top_left(mx.adjoint(mx.take_rows(vectors, order)), m, m if full else count)
     # QR normalises the rows, and also finds directions for those that are zero.

@@ -5,12 +5,15 @@ so that it broadcasts. Loops work on whole matrices under masks, which keeps eve
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Size, Value, sizes
+from fxhlo_maps.hlo.builder import string_attribute
+
+ALGORITHM = "fxhlo.algorithm"
 
 
 def row_numbers(a: Value) -> Value:
@@ -168,6 +171,18 @@ def in_double(x: Value) -> Value:
 def like(x: Value, dtype: torch.dtype) -> Value:
     """In the precision of `dtype`, and still real or complex."""
     return x.to(dtype.to_complex() if x.dtype.is_complex else dtype.to_real())
+
+
+def named_loop(
+    algorithm: str, count: Size, step: Callable[..., Sequence[Value]], start: Sequence[Value]
+) -> list[Value]:
+    return list(start) if hlo.is_number(count, 0) else named(algorithm, hlo.for_loop(count, step, start))
+
+
+def named(algorithm: str, results: list[Value]) -> list[Value]:
+    """Writes on a loop what it makes of the values that it starts with, for a back end that has such a kernel."""
+    results[0].handle.owner.attributes[ALGORITHM] = string_attribute(algorithm)
+    return results
 
 
 def normalized(a: Value) -> tuple[Value, Value]:

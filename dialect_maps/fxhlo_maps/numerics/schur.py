@@ -69,7 +69,7 @@ def _hessenberg(a: Value) -> list[Value]:
     def reduce(j: Value, t: Value, q: Value) -> list[Value]:
         return _transform(t, q, mx.column(t, j), j + 1, hlo.as_value(True, torch.bool))
 
-    return hlo.for_loop(a.shape[-1] - 1, reduce, [a, mx.identity(a.shape, a.dtype)])
+    return mx.named_loop("hessenberg", a.shape[-1] - 1, reduce, [a, mx.identity(a.shape, a.dtype)])
 
 
 def _blocks(t: Value) -> list[Value]:

@@ -28,13 +28,29 @@ def depthwise_convolution(
     *,
     out: TensorType,
 ) -> Any:
-    """A sum of shifted products, which covers all channels at once. XLA's own kernel takes them one at a time."""
-    geometry, (outputs, inputs, *lengths) = Geometry.of(kernel, strides, padding, dilations, groups), kernel.shape
-    if transposed or not (geometry.is_static and sizes.is_static(kernel.shape)) or 0 in (*x.shape, *out.shape):
+    geometry = Geometry.of(kernel, strides, padding, dilations, groups)
+    if transposed or not (geometry.is_static and is_depthwise(kernel, groups)) or 0 in (*x.shape, *out.shape):
         return NotImplemented
-    if not (inputs == 1 < groups == outputs and math.prod(lengths) <= _MOST_TAPS):
-        return NotImplemented
-    low, high = zip((0, 0), *geometry.padding, (0, 0))
+    return shifted_products(x, kernel, bias, *geometry[:3], out.shape).to(out.dtype)
+
+
+def is_depthwise(kernel: Value, groups: int) -> bool:
+    outputs, inputs, *lengths = kernel.shape
+    return sizes.is_static(kernel.shape) and inputs == 1 < groups == outputs and math.prod(lengths) <= _MOST_TAPS
+
+
+def shifted_products(
+    x: Value,
+    kernel: Value,
+    bias: Value | None,
+    strides: Sequence[int],
+    padding: Sequence[Sequence[Size]],
+    dilations: Sequence[int],
+    shape: Sequence[Size],
+) -> Value:
+    """A sum that covers all channels at once, in float32 at least. XLA's own kernel takes them one at a time."""
+    outputs, _, *lengths = kernel.shape
+    low, high = zip((0, 0), *padding, (0, 0))
     padded = hlo.pad(channels.channels_last(hlo.widen(x)), 0, low, high)
     start = hlo.full([outputs], 0, padded.dtype) if bias is None else hlo.widen(bias)
     # XLA would compute the padding, and all that leads to it, again for each tap. It would also drop a starting zero,
@@ -42,11 +58,11 @@ def depthwise_convolution(
     padded, taps, total = hlo.barrier([padded, hlo.move_axis(hlo.widen(kernel), 0, -1), start])
     for tap in itertools.product(*map(range, lengths)):
         shifted, weights = padded, taps
-        for axis, (position, stride, gap) in enumerate(zip(tap, geometry.strides, geometry.dilations), 1):
-            shifted = hlo.slice_axis(shifted, axis, position * gap, out.shape[axis + 1], stride)
+        for axis, (position, stride, gap) in enumerate(zip(tap, strides, dilations), 1):
+            shifted = hlo.slice_axis(shifted, axis, position * gap, shape[axis + 1], stride)
             weights = hlo.slice_axis(weights, axis, position, 1)
         total += shifted * weights
-    return channels.channels_first(total).to(out.dtype)
+    return channels.channels_first(total)
 
 
 CPU = Target(rules={torch.ops.aten.convolution: depthwise_convolution})

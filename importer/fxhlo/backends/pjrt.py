@@ -12,7 +12,7 @@ from jax.extend import backend
 from torch.utils.dlpack import from_dlpack
 
 from fxhlo.adapters import storage, xla
-from fxhlo.backends import exact
+from fxhlo.backends import exact, forms
 from fxhlo.backends.compilation_cache import CompilationCache
 from fxhlo.backends.protocol import HOST, Backend, Executable, is_row_major
 from fxhlo.transforms import in_place, modules, quantized_types, serializing
@@ -85,9 +85,17 @@ class Pjrt(Backend):
     def _is_cuda(self) -> bool:
         return "cuda" in self.device.client.platform_version
 
+    @property
+    def _takes_faster_forms(self) -> bool:
+        return self.is_host
+
     def prepare(self, module: Any) -> None:
         in_place.keep_in_place(module)
+        if self._takes_faster_forms:
+            forms.before_rounding(module)
         exact.prepare(module, "cuda" if self._is_cuda else self.device.platform)
+        if self._takes_faster_forms:
+            forms.after_rounding(module)
 
     def compile(self, module: Any) -> Executable:
         return xla.Executable(self._load(module))

@@ -30,6 +30,8 @@ Pattern = str | re.Pattern[str]
 class Mesh(Pjrt):
     """Serves the runtime as one device."""
 
+    _takes_faster_forms = False  # XLA cannot share a loop over blocks, or a call of LAPACK, among devices
+
     def __init__(self, mesh: jax.sharding.Mesh, patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> None:
         if not isinstance(mesh, jax.sharding.Mesh):
             raise TypeError(f"expected a jax.sharding.Mesh, not a {type(mesh).__name__}")

@@ -75,16 +75,15 @@ def bincount(x: Value, weights: Value | None, least: Size, *, out: TensorType) -
     return hlo.scatter(hlo.full([length], 0, amounts.dtype), [bins], [0], amounts, combine=hlo.add)
 
 
-def _distinct(x: Value, axis: int, order: Value | None, out: Sequence[TensorType]) -> list[Value]:
-    """One slice for each run of equal ones along the axis, taken in this order; each slice's run; the runs' lengths.
+def _distinct(ordered: Value, axis: int, order: Value | None, out: Sequence[TensorType]) -> list[Value]:
+    """One slice for each run of equal ones along the axis; each slice's run; the runs' lengths.
 
+    `order` says where each slice stood before it was sorted.
     `out` has empty vectors for the results that were not asked for.
     """
-    size = x.shape[axis]
-    positions = hlo.arange(size)
-    ordered = x if order is None else hlo.take(x, order, axis)
+    positions = hlo.arange(ordered.shape[axis])
     differs = ordered != hlo.take(ordered, hlo.maximum(positions - 1, 0), axis)
-    starts = hlo.reduce_any(differs, [other for other in range(x.rank) if other != axis]) | (positions == 0)
+    starts = hlo.reduce_any(differs, [other for other in range(ordered.rank) if other != axis]) | (positions == 0)
     length = counted(count_true(starts), out[0].shape[axis])
     runs = hlo.cumulative_sum(starts.to(hlo.INDEX), 0) - 1
     inverse = runs if order is None else hlo.scatter(runs, [order], [0], runs)
@@ -104,7 +103,8 @@ def _distinct_elements(x: Value, order: Value | None, out: Sequence[TensorType])
 @rule(aten._unique, aten._unique2)
 def unique(x: Value, ordered: bool, *wanted: bool, out: list[TensorType]) -> list[Value]:
     """Always sorted, as eager is on the CPU. No NaN equals another."""
-    return _distinct_elements(x, sort(hlo.flatten(x), 0)[1], out)
+    ordered_elements, order = sort(hlo.flatten(x), 0)
+    return _distinct_elements(ordered_elements, order, out)
 
 
 @rule(aten.unique_consecutive)
@@ -129,4 +129,5 @@ def unique_slices(x: Value, axis: Axis, ordered: bool, *wanted: bool, out: list[
         keys = hlo.gather(rows, [order, width - 1 - done], [0, 1])
         return hlo.sort([keys, order], 0, lambda a, b: precedes(a[0], b[0]))[1:]
 
-    return _distinct(x, axis, hlo.for_loop(width, sort_by_column, [hlo.arange(size)])[0], out)
+    (order,) = hlo.for_loop(width, sort_by_column, [hlo.arange(size)])
+    return _distinct(hlo.take(x, order, axis), axis, order, out)

@@ -99,7 +99,7 @@ def svd(
 ) -> list[Value]:
     """`driver` chooses among cuSOLVER's routines for the same result."""
     _check_no_nan(a)
-    u, values, vh = jacobi.svd(a, full_matrices and compute_uv)
+    u, values, vh = jacobi.svd(a, full_matrices and compute_uv, compute_uv)
     return [u, mx.as_vector(values), vh] if compute_uv else [_omitted(out[0]), mx.as_vector(values), _omitted(out[2])]
 
 

@@ -14,6 +14,7 @@ from fxhlo.transforms.bounding.tensors import Tensors, retyped, set_operands
 from fxhlo.transforms.modules import terminator
 from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_maps.hlo.builder import current
+from fxhlo_maps.numerics.matrices import ALGORITHM
 
 _FORMS: Mapping[str, Any] = moves.FORMS | mixes.FORMS
 
@@ -84,6 +85,8 @@ class Walk:
         start = [self._tensors[operand] for operand in op.operands]
         axes = [x.axes for x in start]
         set_operands(op, start)
+        if ALGORITHM in op.attributes and not all(map(_is_static, op.results)):  # a kernel would read the padding
+            del op.attributes[ALGORITHM]
         for region, results in zip(op.regions, (None, axes)):
             self._retype(region.blocks[0].arguments, axes)
             self._region(region, results)

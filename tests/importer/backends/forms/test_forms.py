@@ -1,0 +1,117 @@
+"""XLA's faster forms give eager's results, and are really taken."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import linalg, nn
+
+import fxhlo
+from support import assert_same
+
+
+def assert_form(function, inputs, has=(), lacks=(), **tolerances):
+    program = fxhlo.export(function, inputs)
+    with torch.no_grad():
+        assert_same(program(*inputs), function(*inputs), **tolerances)
+    compiled = program.compiled_text(*inputs)
+    assert all(word in compiled for word in has) and not any(word in compiled for word in lacks)
+    assert "custom_call" not in program.text()
+    return program
+
+
+def awkward(dtype, *shape):
+    """With many ties, and for floats both zeros, both NaNs, infinities and subnormal numbers."""
+    x = (torch.randn(shape) * 20).round().abs().to(dtype)
+    if dtype.is_floating_point:
+        odd = torch.tensor([0.0, -0.0, math.inf, -math.inf, torch.finfo(dtype).tiny / 4, -torch.finfo(dtype).tiny / 4])
+        x.view(-1)[torch.randperm(x.numel())[:60]] = odd.to(dtype).repeat(10)
+        x.view(-1)[:2] = torch.tensor([math.nan, -math.nan])
+    return x - 9 if dtype.is_signed and not dtype.is_floating_point else x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.uint8], ids=str)
+def test_sorts(dtype):
+    def sorts(x):
+        return x.sort(dim=1, stable=True), x.sort(dim=1, stable=True, descending=True), (x + x).sort(1).values
+
+    assert_form(sorts, (awkward(dtype, 2, 300, 2),), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int16], ids=str)
+def test_top_k_takes_the_first_of_equals(dtype):
+    x = awkward(dtype, 2, 400, 3)
+    program = fxhlo.export(lambda x: (x.topk(30, 1), x.topk(7, 1, largest=False)), (x,))
+    for ours, count, descending in zip(program(x), (30, 7), (True, False)):
+        theirs = x.sort(dim=1, stable=True, descending=descending)
+        assert_same([*ours], [each[:, :count] for each in theirs], rtol=0, atol=0)
+    assert "TopK" in program.compiled_text(x) and " sort(" not in program.compiled_text(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_one_element_is_selected_without_a_sort(dtype):
+    x = awkward(dtype, 3, 300)
+    program = fxhlo.export(lambda x: (x.nanmedian(1), (x + x).kthvalue(17, 1), x[1:].median()), (x,))
+    on_the_plain_module = fxhlo.export(lambda x: (x.nanmedian(1), (x + x).kthvalue(17, 1)), (x,), backend="interpreter")
+    assert_same(program(x)[:2], on_the_plain_module(x), rtol=0, atol=0)
+    assert_same([program(x)[0].values, program(x)[2]], [x.nanmedian(1).values, x[1:].median()], rtol=0, atol=0)
+    assert " sort(" not in program.compiled_text(x)
+
+
+def rebuilt(a):
+    (u, s, vh), (w, v), (q, r) = linalg.svd(a, full_matrices=False), linalg.eigh(a @ a.mH), linalg.qr(a)
+    return u * s[..., None, :] @ vh, s, linalg.svdvals(a.mT), v * w[..., None, :] @ v.mH, w, q, r
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 26, 30), torch.float64), ((30, 25), torch.complex128)])
+def test_spectral_kernels(shape, dtype):
+    a = torch.randn(shape, dtype=dtype)
+    assert_form(rebuilt, (a,), has=["gesdd", "evd", "geqrf"])
+
+
+def test_a_general_eigenproblem():
+    assert_form(lambda a: linalg.eigvals(a).abs().sort().values, (a := torch.randn(25, 25).double(),), ["gees"])
+    values, vectors = fxhlo.export(lambda a: linalg.eig(a), (a,))(a)
+    torch.testing.assert_close(a.to(vectors.dtype) @ vectors, vectors * values)
+
+
+def test_a_kernel_that_fails_leaves_the_answer_to_the_loop():
+    def factors(a):
+        return linalg.lu_factor_ex(a)[:2], linalg.cholesky_ex(a).info, linalg.cholesky_ex(a).L[:20, :20]
+
+    a = (x := torch.randn(40, 40).double()) @ x.T + torch.eye(40)
+    program = assert_form(factors, (a,), has=["getrf", "potrf"])
+    a[30, 30] = -1
+    assert_same(program(a), factors(a))
+    assert program(a)[1] == 31
+
+
+def test_a_padded_matrix_takes_no_kernel():
+    a = (x := torch.randn(26, 26).double()) @ x.T + torch.eye(26)
+    program = fxhlo.export(lambda a: linalg.inv(a), (a,), dynamic_shapes=({0: "n", 1: "n"},)).bounded(n=30)
+    assert_same(program(a), linalg.inv(a))
+    assert "fxhlo.algorithm" not in program.text()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_one_row_of_half_precision(dtype):
+    x, weight = torch.randn(1, 160).to(dtype), torch.randn(160, 160).to(dtype)
+    assert_form(lambda x, weight: (F.linear(x, weight), x @ weight), (x, weight), lacks=[" dot("])
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(8, 8, (3, 2), (2, 1), (1, 2), (1, 2), groups=8), (2, 8, 31, 30)),
+        (nn.ConvTranspose1d(8, 8, 4, 3, 2, 1, groups=8), (2, 8, 99)),
+    ],
+    ids=["plain", "transposed"],
+)
+def test_depthwise_convolutions(layer, shape):
+    assert_form(layer, (torch.randn(shape),), lacks=[" convolution("])
+
+
+@pytest.mark.parametrize("settings", [(4, 2, 0, 0, 1), ((3, 1, 2), (2, 2, 3), (1, 0, 1), (1, 0, 2), 2)], ids=str)
+def test_transposed_convolutions_in_three_dimensions(settings):
+    assert_form(nn.ConvTranspose3d(4, 6, *settings), (torch.randn(2, 4, 4, 5, 6),), lacks=["lhs_dilate"])
