@@ -172,7 +172,7 @@ class _Search:
 
     def fitted(self, choice: Choice) -> Model | None:
         """The model with such inputs, if it runs. Where it counts other places than they have, its count is tried."""
-        width = self.maker.setting("hidden_size", within=[self._module.config.get_text_config()], default=1)
+        width = self.maker.setting("hidden_size", within=[hub_text.text_config(self.maker)], default=1)
         for _ in range(1 + 2 * len(choice.counts)):
             sizes, recipe = self._sizes(choice), functools.partial(self._inputs, choice)
             if (error := self.maker.failure_of(functools.partial(recipe, sizes))) is None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -69,15 +70,24 @@ class Text:
 
 
 def forms(maker: Maker) -> list[Text]:
-    decoder = maker.configs[0].get_text_config(decoder=True)
+    decoder = text_config(maker, is_decoders=True)
     if not (count := maker.setting("num_codebooks") or maker.setting("num_channels", within=[decoder])):
         return [Text(maker)]
     # Text may come beside the codebooks.
     return [Text(maker), Text(maker, count, in_rows=True), Text(maker, count), Text(maker, count + 1)]
 
 
+def text_config(maker: Maker, is_decoders: bool = False) -> Any:
+    whole = maker.configs[0]
+    return (
+        whole.get_text_config(decoder=True)
+        if is_decoders
+        else getattr(whole, "text_encoder", None) or whole.get_text_config()
+    )
+
+
 def _vocabulary(maker: Maker, is_decoders: bool = False) -> int:
-    config = maker.configs[0].get_text_config(decoder=is_decoders or None)
+    config = text_config(maker, is_decoders)
     names = ("tgt_vocab_size",) * is_decoders + ("vocab_size", "src_vocab_size")
     return maker.setting(*names, within=[config, *maker.configs], default=256)
 
