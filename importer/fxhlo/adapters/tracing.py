@@ -43,6 +43,16 @@ def in_eager() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def leaving_transforms() -> Iterator[None]:
+    """After an error, torch would stay inside each `vmap` that the block has entered by hand."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
 def needs_autograd() -> bool:
     """Whether something that acts on the parts of a composite op is under way."""
     is_transformed = torch._C._functorch.maybe_current_level() is not None

@@ -157,8 +157,14 @@ class Tracer:
         if key not in self._aliases:
             with internals.without_autocast(), self.sandbox.active():
                 args, kwargs = map_leaves(lambda leaf: leaf.fake() if isinstance(leaf, _Strided) else leaf, call)
-                results = leaves(self.run_op(node.target, args, kwargs))
-            tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, internals.FakeTensor)]
+                tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, internals.FakeTensor)]
+                try:
+                    results = leaves(self.run_op(node.target, args, kwargs))
+                except RuntimeError:
+                    if at:
+                        raise
+                    # The sizes that were made up for those from data do not fit together, so go by the trace.
+                    tensors, results = [each.meta["val"] for each in inputs], leaves(node.meta["val"])
             owners = {storage.storage_identity(tensor): index for index, tensor in enumerate(tensors)}
             self._aliases[key] = [
                 owners.get(storage.storage_identity(result)) if isinstance(result, torch.Tensor) else None

@@ -139,9 +139,10 @@ class Inliner(Rewriter):
 
         def replay(*values: Any) -> list[Any]:
             known = dict(zip(inputs, values))
-            for node in span:
-                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
-                known[node] = node.target(*args, **kwargs)
+            with tracing.leaving_transforms():
+                for node in span:
+                    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+                    known[node] = attribute(node) if node.op == "get_attr" else node.target(*args, **kwargs)
             return [known[node] for node in outputs]
 
         recorded = self.lowerings.tracer.record(replay, argument_types(inputs), {})

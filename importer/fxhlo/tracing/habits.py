@@ -32,6 +32,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         "__iter__": _rows,
         "tolist": _to_list,
         "item": _item,
+        "__getitem__": _get_item,
         "__setitem__": _set_item,
     }
     paths.recorder.replaced = {op: functools.partial(function, paths) for op, function in _REPLACED.items()}
@@ -90,12 +91,21 @@ def _set_item(paths: Questions, original: Any, x: Tensor, index: Any, value: Any
         is_number = isinstance(each, Tensor) and not each.dim() and each.dtype in (torch.int32, torch.int64)
         return each.item() if is_number else each
 
-    original(x, tuple(map(number, index)) if isinstance(index, tuple) else number(index), value)
+    original(x, tuple(map(number, _with_tensors(index))) if isinstance(index, tuple) else number(index), value)
+
+
+def _get_item(paths: Questions, original: Any, x: Tensor, index: Any) -> Tensor:
+    return original(x, _with_tensors(index) if isinstance(index, tuple) else index)
+
+
+def _with_tensors(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For the lists of traced numbers in it."""
+    return tuple(torch.tensor(each) if _holds_traced(each) else each for each in index)
 
 
 def _from_list(original: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Torch would read each tensor in it as a Python number."""
-    if not (args and isinstance(args[0], list | tuple) and any(map(_is_traced, pytree.tree_leaves(args[0])))):
+    if not (args and _holds_traced(args[0])):
         return original(*args, **kwargs)
     numbers = pytree.tree_leaves(args[0])
     dtypes = (each.dtype if isinstance(each, Tensor) else original(_like_number(each)).dtype for each in numbers)
@@ -109,8 +119,9 @@ def _from_list(original: Any, *args: Any, **kwargs: Any) -> Tensor:
     return stacked(args[0]).requires_grad_(kwargs.get("requires_grad", False))
 
 
-def _is_traced(leaf: Any) -> bool:
-    return isinstance(leaf, (internals.FakeTensor, *internals.SYMBOLIC))
+def _holds_traced(nest: Any) -> bool:
+    items = pytree.tree_leaves(nest) if isinstance(nest, list | tuple) else ()
+    return any(isinstance(each, (internals.FakeTensor, *internals.SYMBOLIC)) for each in items)
 
 
 def _like_number(number: Any) -> Any:

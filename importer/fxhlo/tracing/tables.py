@@ -28,8 +28,8 @@ class Tables:
     def note(self, node: Node, symbols: Iterable[sympy.Symbol]) -> None:
         """For each node in turn, with the numbers that it reads from data."""
         value, made_from = node.meta["val"], [*map(self._made_from, node.all_input_nodes)]
-        is_integral = isinstance(value, torch.SymInt | list | tuple) or getattr(value, "dtype", None) in _INTEGERS
-        names = frozenset[str]().union(*filter(None, made_from)) if is_integral and None not in made_from else None
+        is_count = getattr(value, "dtype", None) != torch.bool and not isinstance(value, torch.SymBool)
+        names = frozenset[str]().union(*filter(None, made_from)) if is_count and None not in made_from else None
         self._inputs[node] = names
         if names and (read := dict.fromkeys(symbols, names)):
             self._read |= read

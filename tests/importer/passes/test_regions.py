@@ -39,3 +39,10 @@ def test_vmap():
 
     calls = [(torch.randn(n, 3), torch.randn(4, 3)) for n in (2, 5)]
     assert_matches_eager(model, *calls, dynamic_shapes=({0: "n"}, None))
+
+
+def test_a_constant_that_is_made_under_vmap():
+    def scaled(x):
+        return torch.vmap(lambda row: row * torch.tensor([1.0, 2.0]))(x)
+
+    assert_matches_eager(scaled, (torch.rand(3, 2),))

@@ -308,3 +308,13 @@ def test_a_failed_export_prints_nothing():
     script = "import torch, fxhlo; fxhlo.export(lambda x: x if x.sum() > 0 else -x, (torch.ones(2),))"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_lists_of_traced_numbers_as_an_index():
+    def marked(x):
+        rows, columns = zip(*[(row.argmin() % 2, row.argmax()) for row in x])
+        y = x.clone() if x.sum() > 0 else -x
+        y[rows, columns] = 0
+        return y, x[rows, columns]
+
+    assert_matches_eager(marked, (torch.rand(3, 4),), (-torch.rand(3, 4),))
