@@ -5,6 +5,7 @@ The heavy modules are imported where they are used, so that `import fxhlo` does 
 
 import contextlib
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -74,7 +75,7 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """Hide ops from the dispatch mode that records, if it is listening. They still run on fake tensors."""
-    is_listening = not isinstance(_get_current_dispatch_mode(), FakeTensorMode)
+    is_listening = not isinstance(_get_current_dispatch_mode(), FakeTensorMode | None)
     with _pop_mode_temporarily() if is_listening else contextlib.nullcontext():
         yield
 
@@ -118,11 +119,10 @@ def leaves_after(step: Any) -> list[torch.Tensor]:
     return [following.variable for following, _ in step.next_functions if hasattr(following, "variable")]
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+def step_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    """Those that run "pre" or "post" each step: the global ones, and then the optimiser's own."""
+    shared = getattr(sys.modules[torch.optim.Optimizer.__module__], f"_global_optimizer_{when}_hooks")
+    return [*shared.values(), *getattr(optimizer, f"_optimizer_step_{when}_hooks").values()]
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:

@@ -105,8 +105,8 @@ def algorithm_for(optimizer: torch.optim.Optimizer) -> Algorithm:
             f"a training step takes torch.optim's SGD, Adam or AdamW, not {type(optimizer).__name__}; "
             "for another optimiser, use fxhlo.export_gradients"
         )
-    if autograd.has_step_hooks(optimizer):
-        raise UnsupportedError("the optimiser has step hooks, which a module cannot call")
+    if autograd.step_hooks(optimizer, "post"):
+        raise UnsupportedError("the optimiser has step post-hooks, which a module cannot call")
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise UnsupportedError("the optimiser has differentiable=True, but autograd cannot see into a training step")
     return known[type(optimizer)]

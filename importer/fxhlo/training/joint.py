@@ -14,13 +14,14 @@ from fxhlo import python_state
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.storage import identity
 from fxhlo.capture import Captured, fidelity
-from fxhlo.capture.shape_specs import with_general_sizes
+from fxhlo.capture.shape_specs import with_general_sizes, with_small_sizes_fixed
 from fxhlo.options import Options
 from fxhlo.signature import objects
 from fxhlo.signature.structure import as_call
 from fxhlo.tracing import trace
 from fxhlo.tracing.plan import Plan
 from fxhlo.tracing.tape import TapeRecorder
+from fxhlo.training.hooks import hooked
 from fxhlo.training.optimizers import TracedOptimizer
 from fxhlo_maps.errors import UnsupportedError
 
@@ -32,12 +33,26 @@ def capture_training(
     dynamic_shapes: Any,
     options: Options,
     optimizer: TracedOptimizer | None = None,
+    is_single: bool = False,
 ) -> Captured:
     """Its outputs are the loss and the gradients or, after the update by an `optimizer`, the loss alone."""
     parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
     trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
     step = functools.partial(_differentiate, model, trained)
-    return capture_step(model, step, as_call(args, kwargs), dynamic_shapes, options, optimizer)
+    if optimizer and optimizer.hooks:
+        if left_out := [name for name, x in model.named_parameters() if x.requires_grad and name not in parameters]:
+            # Nothing clears its gradient in eager, so what a hook sees of it would grow from step to step.
+            raise UnsupportedError(f"the optimiser has a step hook, and does not hold {left_out[0]}; freeze that")
+        step = functools.partial(_with_hooks, model, optimizer, step)
+    return capture_step(model, step, as_call(args, kwargs), dynamic_shapes, options, optimizer, is_single)
+
+
+def capture_one_training_path(
+    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, options: Options
+) -> Captured:
+    """The gradients along the path of these very arguments, which is checked at each call."""
+    shapes = with_small_sizes_fixed(model, objects.boxed(as_call(args, kwargs)), dynamic_shapes)
+    return capture_training(model, args, kwargs, shapes, options, is_single=True)
 
 
 def capture_step(
@@ -47,6 +62,7 @@ def capture_step(
     dynamic_shapes: Any,
     options: Options,
     optimizer: TracedOptimizer | None = None,
+    is_single: bool = False,
 ) -> Captured:
     """`step` calls the model and differentiates it. For an `optimizer`, it gives the loss and the gradients."""
     parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
@@ -65,7 +81,8 @@ def capture_step(
 
     trained = [each for each in parameters.values() if each.requires_grad]
     general = with_general_sizes(model, example, dynamic_shapes)
-    captured = trace.capture(model, step, general, dynamic_shapes, options, Plan(has_autograd=True), trained, update)
+    plan = Plan(has_autograd=True, is_single=is_single)
+    captured = trace.capture(model, step, general, dynamic_shapes, options, plan, trained, update)
     if sometimes:
         raise UnsupportedError(
             f"{sometimes[0]} gets a gradient only on some paths, and on the others eager's optimiser would leave "
@@ -79,10 +96,8 @@ def _differentiate(
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The loss, and the gradient of each of these parameters that has one."""
     parameters = dict(model.named_parameters())
-    trained, had = [parameters[name] for name in names], _buffer_names(model)
+    trained = [parameters[name] for name in names]
     python_state.require_known(output := model(*args, **kwargs))
-    if changed := had ^ _buffer_names(model):
-        raise UnsupportedError(f"the model adds or removes the buffer {min(changed)}; call it once before importing")
     loss = _loss_in(output)
     if not (trained and loss.requires_grad):
         raise UnsupportedError("the loss depends on no parameter that requires a gradient")
@@ -94,8 +109,11 @@ def _differentiate(
     return loss, found
 
 
-def _buffer_names(model: torch.nn.Module) -> set[str]:
-    return {name for name, _ in model.named_buffers(remove_duplicate=False)}
+def _with_hooks(
+    model: torch.nn.Module, optimizer: TracedOptimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    loss, gradients = step(*args, **kwargs)
+    return loss, hooked(optimizer, dict(model.named_parameters()), gradients)
 
 
 def _loss_in(output: Any) -> torch.Tensor:

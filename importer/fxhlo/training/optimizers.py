@@ -20,7 +20,8 @@ class TracedOptimizer:
 
     def __init__(self, optimizer: torch.optim.Optimizer, algorithm: Algorithm, model: torch.nn.Module) -> None:
         self.optimizer, self.algorithm = optimizer, algorithm
-        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.hooks, self.model_parameters = autograd.step_hooks(optimizer, "pre"), dict(model.named_parameters())
+        names = {id(parameter): name for name, parameter in self.model_parameters.items()}
         if any(id(parameter) not in names for group in optimizer.param_groups for parameter in group["params"]):
             raise UnsupportedError("the optimiser holds a tensor that is not among the model's parameters")
         self.groups = [
@@ -71,6 +72,8 @@ class TracedOptimizer:
         """Copy the optimiser's current rates into the buffers among a program's `arguments`."""
         if len(self.optimizer.param_groups) != len(self.groups):
             raise InputError("the optimiser has gained or lost a group of parameters; export the step again")
+        if autograd.step_hooks(self.optimizer, "pre") != self.hooks or autograd.step_hooks(self.optimizer, "post"):
+            raise InputError("the optimiser has gained or lost a step hook; export the step again")
         for name, parameter in self.parameters.items():
             if parameter.requires_grad != self._requires_grad[name]:
                 raise InputError(f"{name} has been frozen or unfrozen since the import; export the step again")

@@ -193,11 +193,11 @@ def test_optimisers_that_are_refused():
 
     model = Net()
     hooked = SGD(model.parameters())
-    hooked.register_step_pre_hook(lambda *args: None)
+    hooked.register_step_post_hook(lambda *args: None)
     refused = {
         "not RMSprop": torch.optim.RMSprop(model.parameters()),
         "not Clipping": Clipping(model.parameters()),
-        "step hooks": hooked,
+        "step post-hooks": hooked,
         "differentiable": SGD(model.parameters(), differentiable=True),
         "not among the model's parameters": SGD(Net().parameters()),
     }
