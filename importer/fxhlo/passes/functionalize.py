@@ -208,6 +208,8 @@ class Functionalizer(Rewriter):
         outs = {each.name for each in schemas.parameters(node.target) if schemas.is_out(each)}
         args = self._current(node.args)
         kwargs = self._current({name: argument for name, argument in node.kwargs.items() if name not in outs})
+        if node.target is torch.ops.aten.bernoulli_.float and len(args) == 1:  # its functional form has no default
+            kwargs.setdefault("p", 0.5)
         takes_dtype = any(each.name == "dtype" and each.keyword_only for each in schemas.parameters(op))
         if outs and takes_dtype and kwargs.get("dtype") is None:
             kwargs["dtype"] = destinations[0].meta["val"].dtype

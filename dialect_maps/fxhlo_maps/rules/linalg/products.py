@@ -4,7 +4,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
-from fxhlo_maps.hlo import Scalar, TensorType, Value, sizes
+from fxhlo_maps.hlo import Scalar, Size, TensorType, Value, sizes
 from fxhlo_maps.registry import rule
 from fxhlo_maps.rules.linalg.matmul import add_product, wide_product
 
@@ -34,6 +34,29 @@ def product_as(a: Value, b: Value, dtype: torch.dtype) -> Value:
 def product_with_bytes(x: Value, weight: Value, scales: Value) -> Value:
     total = hlo.matmul(x, hlo.swap_axes(weight, 0, 1).to(x.dtype), hlo.widened(x.dtype))
     return (total * hlo.widen(scales)).to(x.dtype)
+
+
+def _unpacked_nibbles(weight: Value, width: Size) -> Value:
+    """As [inputs, outputs]. Torch packs blocks of outputs, in the order that suits this processor's vectors."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    block, flat, parts = 64 if capability == "AVX512" else 32, hlo.flatten(weight), []
+    whole, rest = divmod(weight.shape[0], block)
+    for start, count, size in ((0, whole, block), (whole * block, int(rest > 0), rest)):
+        if count:
+            pairs = hlo.slice_axis(flat, 0, start * width // 2, count * size * width // 2)
+            pairs = hlo.reshape(pairs, [count, width, size // 2])
+            is_split = size == block and capability in ("AVX2", "AVX512")  # otherwise neighbours share a byte
+            nibbles = hlo.stack([pairs & 15, pairs >> 4], 2 if is_split else 3)
+            parts.append(hlo.reshape(hlo.swap_axes(nibbles, 0, 1), [width, count * size]))
+    return hlo.concatenate(parts, 1)
+
+
+@rule(aten._weight_int4pack_mm_for_cpu, widen="x scales_and_zeros")
+def product_with_nibbles(x: Value, weight: Value, group: int, scales_and_zeros: Value) -> Value:
+    width, outputs = x.shape[1], weight.shape[0]
+    levels = hlo.reshape(_unpacked_nibbles(weight, width), [width // group, group, outputs]).to(x.dtype)
+    scales, zeros = (hlo.unsqueeze(hlo.select_index(scales_and_zeros, 2, at), 1) for at in range(2))
+    return hlo.matmul(x, hlo.reshape((levels - 8) * scales + zeros, [width, outputs]), x.dtype)
 
 
 @rule(aten._scaled_mm, widen="a b bias")

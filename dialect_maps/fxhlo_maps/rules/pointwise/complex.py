@@ -5,7 +5,7 @@ import math
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import Value
+from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.registry import elementwise, rule
 from fxhlo_maps.rules.pointwise.floats import sign
 
@@ -13,9 +13,13 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 rule(aten.real, prims.real)(hlo.real)
 rule(aten.imag, prims.imag)(hlo.imag)
-# A value has no lazy conjugate bit: it is conjugated at once, and so nothing is left to resolve.
-rule(aten.conj, aten._conj, aten._conj_copy, aten.conj_physical, aten._conj_physical)(hlo.conj)
-rule(prims.conj, prims.conj_physical)(hlo.conj)
+
+
+@rule(aten.conj, aten._conj, aten._conj_copy, aten.conj_physical, aten._conj_physical)
+@rule(prims.conj, prims.conj_physical)
+def conjugate(x: Value, *, out: TensorType) -> Value:
+    """A value has no lazy conjugate bit, so nothing is left to resolve. Autograd also conjugates a Python number."""
+    return hlo.conj(hlo.as_value(x, out.dtype))
 
 
 @rule(aten.complex)

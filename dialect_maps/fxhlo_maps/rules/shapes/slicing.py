@@ -125,7 +125,8 @@ def roll(x: Value, shifts: list[Size], axes: Axes) -> Value:
         if sizes.is_static((start, size)):
             x = hlo.concatenate([hlo.slice_axis(x, axis, start, size - start), hlo.slice_axis(x, axis, 0, start)], axis)
         else:
-            x = hlo.take(x, hlo.remainder(hlo.arange(size) + start, size), axis)
+            length = hlo.maximum(hlo.as_value(size, hlo.INDEX), 1)  # sympy takes a dynamic size to be positive
+            x = hlo.take(x, hlo.remainder(hlo.remainder(hlo.arange(size) - shift, length) + length, length), axis)
     return x
 
 
