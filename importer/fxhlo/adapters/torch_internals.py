@@ -78,6 +78,10 @@ def ranges_of(ranges: Mapping[Any, ValueRanges]) -> dict[sympy.Symbol, Range]:
     }
 
 
+def least_sizes(program: torch.export.ExportedProgram) -> dict[sympy.Expr, int]:
+    return {size: int(span.lower) for size, span in program.range_constraints.items() if span.lower.is_Integer}
+
+
 def traced_guards(shape_env: ShapeEnv) -> list[Any]:
     return [sizes.plain(shape_env.replace(guard.expr)) for guard in shape_env.guards]
 

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
@@ -21,6 +22,7 @@ from fxhlo.adapters.torch_internals import ShapeSandbox
 __all__ = ["GuardOnDataDependentSymNode", "is_traceable_wrapper_subclass"]
 
 KERNELS = torch._VF  # what `torch.nn` calls for recurrent layers and packed sequences
+LAYER_KERNELS = torch._C._nn
 # The functions of `math` that torch has for symbols.
 FLOAT_FUNCTIONS = {
     name: lambda x, name=name: getattr(torch, f"_sym_{name}")(torch.sym_float(x))
@@ -39,7 +41,9 @@ def in_eager() -> Iterator[None]:
         temporarily_clear_interpreter_stack(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
+        torch._C._PreserveDispatchKeyGuard(),
     ):
+        torch._C._set_meta_in_tls_dispatch_include(False)  # a fake kernel that asks a question has set it
         yield
 
 
@@ -91,6 +95,18 @@ def call_functionalised(name: str, op: Any, kwargs: dict[str, Any], copies: list
     if name == "auto_functionalized":
         return auto_functionalized_dense(op, **kwargs)
     return auto_functionalized_v2_dense(op, (), **kwargs | {"_all_bases": copies})
+
+
+def with_symbolic_broadcasts() -> contextlib.AbstractContextManager[None]:
+    """`torch.distributions` broadcasts some shapes by a function that takes only plain ints."""
+    return intercepted(torch._C, "_infer_size", lambda _, a, b: torch.broadcast_shapes(a, b))
+
+
+def with_counts_from_zero() -> contextlib.AbstractContextManager[None]:
+    """A fake kernel such as that of torchvision's `nms` would promise at least 2 results."""
+    return intercepted(
+        FakeImplCtx, "create_unbacked_symint", lambda _, context, **span: context.new_dynamic_size(**span)
+    )
 
 
 def indexing_under_vmap() -> contextlib.AbstractContextManager[None]:

@@ -5,7 +5,9 @@ Its functions are not NumPy's in every case. So each call is first rehearsed on 
 
 import contextlib
 import functools
+import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,13 +16,35 @@ import torch
 
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters import torch_numpy, tracing
-from fxhlo.adapters.patching import intercepted
-from fxhlo.capture.graphs import leaves
+from fxhlo.adapters.patching import assigned, intercepted
+from fxhlo.capture import locations
+from fxhlo.capture.graphs import leaves, type_of
+from fxhlo.tracing.joining import NUMBERS
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
 
 MAKERS = (np.array, np.asarray)  # which hand no call over to their arguments
+_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
+# These keep a size an expression of other sizes.
+_ON_NUMBERS = _OPERATORS | {
+    np.floor: lambda x: torch.sym_float(math.floor(x)) if isinstance(x, torch.SymFloat) else x,
+    np.ceil: lambda x: torch.sym_float(math.ceil(x)) if isinstance(x, torch.SymFloat) else x,
+}
 
 
 class Array(np.lib.mixins.NDArrayOperatorsMixin):
@@ -68,11 +92,25 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self.tensor)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """To torch, NumPy's scalars are numbers, and its arrays can be indices."""
+        is_index = getattr(function, "__name__", "") in ("__getitem__", "__setitem__")
+        if not is_index and any(type(x) is Array and x.ndim for x in leaves((args, kwargs))):
+            return NotImplemented
+        args, kwargs = _mapped(
+            lambda x: x if type(x) is not Array else x.tensor if x.ndim else x.item(), (args, kwargs)
+        )
+        return function(*args, **kwargs or {})
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}"
         return _call(self._paths, name, function, _in_torch(name), args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, out: Any = (), **kwargs: Any) -> Any:
+        is_operator = ufunc in _OPERATORS and method == "__call__" and any(isinstance(x, torch.Tensor) for x in args)
+        if is_operator and not self.ndim:  # which a scalar leaves to the tensor
+            return _OPERATORS[ufunc](*(x.item() if x is self else x for x in args))
         name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
         result = _call(self._paths, name, getattr(ufunc, method), _in_torch(name), args, kwargs)
         if not out:
@@ -100,7 +138,31 @@ def allowed(paths: Questions) -> Iterator[None]:
     def values(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> np.ndarray:
         return Array(x.detach(), paths).__array__(*args, **kwargs)
 
+    def make(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of what never varies, and of sizes, there can be a real array."""
+        is_users = locations.is_users_file(sys._getframe(2).f_code.co_filename)
+        given = (x.tensor if type(x) is Array else x for x in leaves(args[:1] if is_users else ()))
+        traced = (
+            x for x in given if isinstance(x, internals.FakeTensor) or paths.facts.from_data(internals.expression(x))
+        )
+        if any(map(paths.recorder.varies, traced)):
+            return made(paths, original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    def ufunc(number: Any, *args: Any, **kwargs: Any) -> Any:
+        return _on_symbols(paths, *args, **kwargs)
+
+    def new_tensor(original: Any, x: torch.Tensor, data: Any, **kwargs: Any) -> torch.Tensor:
+        if not any(isinstance(leaf, (Array, *internals.SYMBOLIC)) for leaf in leaves(data)):
+            return original(x, data, **kwargs)
+        return _to_tensor("tensor", torch.tensor, data, **{"dtype": x.dtype} | kwargs)
+
     with contextlib.ExitStack() as undo:
+        for maker in MAKERS:
+            undo.enter_context(intercepted(np, maker.__name__, make))
+        for kind in internals.SYMBOLIC:
+            undo.enter_context(assigned(kind, "__array_ufunc__", ufunc))
+        undo.enter_context(intercepted(internals.FakeTensor, "new_tensor", new_tensor))
         undo.enter_context(intercepted(internals.FakeTensor, "numpy", numpy))
         undo.enter_context(intercepted(internals.FakeTensor, "__array__", values))
         for name in ("from_numpy", "as_tensor", "tensor"):
@@ -109,10 +171,60 @@ def allowed(paths: Questions) -> Iterator[None]:
 
 
 def _to_tensor(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-    if not (args and type(args[0]) is Array):
+    given = leaves(args[:1])
+    is_list = bool(args) and isinstance(args[0], list | tuple)
+    if not any(type(x) is Array or isinstance(x, internals.TRACED if is_list else internals.SYMBOLIC) for x in given):
         return original(*args, **kwargs)
-    tensor = torch.as_tensor(args[0].tensor, dtype=kwargs.get("dtype"))
+    dtype = kwargs.get("dtype") or functools.reduce(torch.promote_types, map(_dtype_of, given))
+    tensor = _stacked(args[0], dtype).to(device=kwargs.get("device"))
     return tensor.clone().requires_grad_(kwargs.get("requires_grad", False)) if name == "tensor" else tensor
+
+
+def _dtype_of(leaf: Any) -> torch.dtype:
+    if type(leaf) in NUMBERS:
+        return torch.get_default_dtype() if NUMBERS[type(leaf)].is_floating_point else NUMBERS[type(leaf)]
+    return leaf.tensor.dtype if type(leaf) is Array else torch.as_tensor(leaf).dtype
+
+
+def constructed(paths: Questions, kind: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """For `torch.Tensor`, `torch.LongTensor` and their kin, which would read each value on the host."""
+    is_data = len(args) == 1 and (type(args[0]) in (list, tuple) or (type(args[0]) is Array and args[0].ndim))
+    if kwargs or not (is_data and any(isinstance(leaf, (Array, *internals.TRACED)) for leaf in leaves(args))):
+        return kind(*args, **kwargs)
+    return _stacked(args[0], torch.get_default_dtype() if kind is torch.Tensor else kind.dtype)
+
+
+def _stacked(data: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(each, dtype) for each in data]) if data else torch.zeros(0, dtype=dtype)
+    if isinstance(data, torch.Tensor):  # which counts as its one number
+        return data.detach().reshape(()).to(dtype)
+    if isinstance(data, internals.SYMBOLIC):
+        return torch.scalar_tensor(data, dtype=dtype)
+    return data.tensor.to(dtype) if type(data) is Array else torch.tensor(data, dtype=dtype)
+
+
+def _on_symbols(paths: Questions, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    """A NumPy function of a dynamic size, or of a number from data."""
+    args = tuple(x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x for x in args)
+    are_numbers = all(type(x) in NUMBERS for x in args)
+    if are_numbers and ufunc in _ON_NUMBERS and method == "__call__" and not kwargs:
+        return _ON_NUMBERS[ufunc](*args)
+    symbols = [x for x in args if isinstance(x, internals.SYMBOLIC)]
+    if not (
+        are_numbers or any(type(x) is Array for x in args) or any(paths.facts.from_data(type_of(x)) for x in symbols)
+    ):
+        # Beside a real array, a size is as good as a plain number, and what follows may need a real array.
+        return getattr(ufunc, method)(*(_plain(x) for x in args), **kwargs)
+    name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+    if are_numbers:
+        args = tuple(Array(paths.numbers.to_tensor(x), paths) for x in args)
+    result = _call(paths, name, getattr(ufunc, method), _in_torch(name), args, kwargs)
+    return result.item() if are_numbers else result
+
+
+def _plain(x: Any) -> Any:
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(x), lambda x: x)(x)
 
 
 def made(paths: Questions, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,6 +254,8 @@ def _call(paths: Questions, name: str, numpys: Any, torchs: Any, args: Any, kwar
         with torch_numpy.as_numpy():
             results = torchs(*given[0], **given[1])
         tensors = _mapped(lambda x: x.tensor if isinstance(x, torch_numpy.Array) else x, results)
+        if name.endswith(("percentile", "quantile")) and not np.ndim(args[1] if len(args) > 1 else kwargs["q"]):
+            tensors = tensors[0] if tensors.shape[:1] == (1,) else tensors  # torch gives one percentile an axis
         return tensors.to(dtype) if dtype and isinstance(tensors, torch.Tensor) else tensors
 
     def as_tensor(x: Any) -> Any:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as flex
+from torch.utils import checkpoint
 
 from fxhlo.adapters import tracing
-from fxhlo.adapters.patching import redirected
+from fxhlo.adapters.patching import intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.tracing.blocks import Loop
 from fxhlo.tracing.joining import RESULT
@@ -28,6 +29,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         for name, function in replacements.items():
             undo.enter_context(redirected(tracing.control_flow(name), functools.partial(function, paths)))
         undo.enter_context(redirected(flex.flex_attention, _flex_attention))
+        undo.enter_context(intercepted(checkpoint.CheckpointFunction, "apply", _checkpoint))
         undo.enter_context(tracing.calling_marked_regions())
         yield
 
@@ -78,6 +80,15 @@ def _scan(paths: Questions, _: Any, combine_fn: Any, init: Any, xs: Any, *, dim:
 
 def _map(paths: Questions, _: Any, f: Any, xs: Any, *args: Any) -> Any:
     return _scan(paths, None, lambda nothing, x: (nothing, f(x, *args)), None, xs)[1]
+
+
+def _checkpoint(_: Any, function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
+    """The reentrant form calls `backward()` itself. The other gives the same, if an argument requires a gradient."""
+    if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args)):
+        with torch.no_grad():
+            return function(*args)
+    with checkpoint.set_checkpoint_early_stop(False):
+        return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keeps_draws)
 
 
 def _flex_attention(

@@ -1,0 +1,98 @@
+"""Functions whose own code would fix a dynamic size, written so that it stays a symbol."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters import tracing
+from fxhlo.adapters.patching import intercepted
+from fxhlo.capture.graphs import leaves
+
+
+@contextlib.contextmanager
+def keeping_sizes() -> Iterator[None]:
+    with (
+        intercepted(torch, "kron", _where_dynamic(_kron)),
+        intercepted(internals.FakeTensor, "kron", _where_dynamic(_kron)),
+        intercepted(torch, "masked_select", _select),
+        intercepted(internals.FakeTensor, "masked_select", _select),
+        intercepted(torch, "istft", _where_dynamic(_istft)),
+        intercepted(tracing.LAYER_KERNELS, "pad_sequence", _where_dynamic(_pad_sequence)),
+        tracing.with_symbolic_broadcasts(),
+        tracing.with_counts_from_zero(),
+    ):
+        yield
+
+
+def _where_dynamic(general: Callable[..., Any]) -> Callable[..., Any]:
+    def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        numbers = (size for x in leaves((args, kwargs)) for size in (x.shape if isinstance(x, Tensor) else [x]))
+        is_dynamic = "out" not in kwargs and any(isinstance(size, torch.SymInt) for size in numbers)
+        result = general(*args, **kwargs) if is_dynamic else NotImplemented
+        return original(*args, **kwargs) if result is NotImplemented else result
+
+    return call
+
+
+def _select(original: Callable[..., Tensor], input: Tensor, mask: Tensor, **out: Any) -> Tensor:
+    """Torch bounds the count by the input's size before it is broadcast."""
+    is_alike = input.dim() == mask.dim() and all(map(internals.is_same_size, input.shape, mask.shape))
+    return original(*((input, mask) if is_alike else torch.broadcast_tensors(input, mask)), **out)
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.dim(), other.dim())
+    a, b = (x[(None,) * (rank - x.dim())] for x in (input, other))
+    products = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
+    return products.reshape([m * n for m, n in zip(a.shape, b.shape)])
+
+
+def _pad_sequence(rows: Sequence[Tensor], batch_first: bool, value: float, side: str) -> Tensor:
+    longest, padded = functools.reduce(torch.sym_max, [row.shape[0] for row in rows]), []
+    for row in rows:
+        gaps = (0, longest - row.shape[0])[:: -1 if side == "left" else 1]
+        padded.append(functional.pad(row.to(rows[0].dtype), (0, 0) * (row.dim() - 1) + gaps, value=value))
+    return torch.stack(padded, 0 if batch_first else 1)
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Any:
+    """The op takes only a plain int for the length, and asks whether the frames reach it."""
+    hop, width, bins = hop_length or n_fft // 4, win_length or n_fft, input.shape[-2]
+    is_plain = input.is_complex() and input.dim() in (2, 3) and 0 < hop <= width <= n_fft and not return_complex
+    fits = window is None or (window.shape == (width,) and not window.is_complex())
+    if length is None or not (is_plain and fits and bins == n_fft // 2 + 1 and onesided is not False):
+        return NotImplemented
+    frames = torch.fft.irfft(input.mT, n_fft, norm="ortho" if normalized else None)
+    window = frames.new_ones(width) if window is None else window
+    window = functional.pad(window, ((n_fft - width) // 2, (n_fft - width + 1) // 2))
+    count, start = frames.shape[-2], n_fft // 2 if center else 0
+    end = n_fft + hop * (count - 1)
+    places = (
+        torch.arange(count, device=input.device)[:, None] * hop + torch.arange(n_fft, device=input.device)
+    ).flatten()
+
+    def overlapped(x: Tensor) -> Tensor:
+        room = x.new_zeros(*x.shape[:-2], start + length + n_fft + hop * count)
+        return room.index_add(-1, places, x.flatten(-2)).narrow(-1, start, length)
+
+    is_reached = torch.arange(length, device=input.device) + start < end
+    envelope = torch.where(is_reached, overlapped((window * window).expand(count, -1)), 1)
+    torch._assert_async((envelope.abs() >= 1e-11).all(), "the windows add up to zero at some sample")
+    return overlapped(frames * window) / envelope
