@@ -24,12 +24,23 @@ from fxhlo.signature.structure import as_call
 from fxhlo_maps.errors import Error, InputError, UnsupportedError, UntracedError
 
 _TRACES_KEPT = 32
+_CAPTURES = (strategies.capture_model, strategies.capture_small_sizes, strategies.capture_one_path)
 _numbers = itertools.count(1)  # of all programs, since several may share a store
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class Traces:
-    def __init__(self, first: Runtime, model: Any, example: Any, dynamic_shapes: Any, options: Options) -> None:
+    def __init__(
+        self,
+        first: Runtime,
+        model: Any,
+        example: Any,
+        dynamic_shapes: Any,
+        options: Options,
+        captures: Sequence[Callable[..., Captured]] = _CAPTURES,
+    ) -> None:
+        """`captures` are tried in turn, until one gives a module that holds for the call."""
+        self._captures = captures
         self._first, self._model, self._shapes, self._options = first, model, dynamic_shapes, options
         # Only its shapes are needed, and it may be large.
         self._example = internals.pytree.tree_map_only(torch.Tensor, _hollow, objects.boxed(as_call(*example)))
@@ -45,7 +56,7 @@ class Traces:
                 refusal = error if runtime is self._first else refusal or error
         assert refusal is not None
         self._declared(args, kwargs, refusal)
-        for capture in (strategies.capture_model, strategies.capture_one_path):
+        for capture in self._captures:
             with contextlib.suppress(UntracedError):
                 return self._call(self._traced(capture, (args, kwargs), refusal), args, kwargs)
         raise refusal

@@ -68,6 +68,14 @@ def _has_shapes_from_bodies(captured: Captured) -> bool:
     return False
 
 
+def capture_small_sizes(model: Any, args: Any, kwargs: Any, shapes: Any, options: Options) -> Captured:
+    """With each dynamic size that is 0 or 1 in these arguments fixed."""
+    example = _example(model, args, kwargs)
+    if (fixed := with_small_sizes_fixed(model, example, shapes)) is shapes:
+        return capture_one_path(model, args, kwargs, shapes, options)
+    return _trace(model, example, fixed, options, Plan())
+
+
 def capture_one_path(model: Any, args: Any, kwargs: Any, shapes: Any, options: Options) -> Captured:
     """All that the trace asks is answered as for these very arguments, and checked at each call."""
     example = _example(model, args, kwargs)

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
+from fxhlo.capture import selections
 from fxhlo.capture.graphs import ORIGINAL_OP, Rewriter, attribute, leaves, map_leaves, placeholders
 from fxhlo.signature import Role, Structure
 from fxhlo_maps.errors import UnsupportedError
@@ -89,6 +90,9 @@ def from_exported(program: ExportedProgram) -> Captured:
     captured = Captured(program.graph, sources, structure, size_facts(sources, program))
     if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
         _move_updates_last(captured, program)
+    if counts := selections.miscounted(captured.graph):
+        captured.graph = selections.without_their_bounds(captured.graph)
+        captured.facts.ranges |= dict.fromkeys(counts, (0, None))
     return captured
 
 
@@ -185,7 +189,21 @@ def size_facts(sources: Sequence[Source], program: ExportedProgram | None = None
         facts.guards = internals.traced_guards(shape_env)
     else:
         facts.guards = _guards_from_source(program, examples, facts)
+    if program:
+        _allow_small_roots(facts, internals.least_sizes(program), [*map(internals.expression, numbers)])
     return facts
+
+
+def _allow_small_roots(facts: SizeFacts, least: dict[Any, int], given: Sequence[Any]) -> None:
+    """Where inputs have `3 * n` and none has `n`, torch starts `n` at 2, whatever the user allows."""
+    for size, low in least.items():
+        linear = sizes.as_linear(size)
+        if linear and linear.scale > 0 and linear.symbol not in (size, *given):
+            allowed, (start, end) = max(0, -((linear.offset - low) // linear.scale)), facts.ranges[linear.symbol]
+            if allowed < start == 2:  # type: ignore[operator]
+                facts.ranges[linear.symbol] = allowed, end
+                assumed = sympy.Ne(linear.symbol, 1), linear.symbol >= 2
+                facts.guards = [guard for guard in facts.guards if guard not in assumed]
 
 
 def _guards_from_source(program: ExportedProgram, examples: Sequence[Any], facts: SizeFacts) -> list[Any]:

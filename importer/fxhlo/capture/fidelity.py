@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.patching import intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
-from fxhlo.capture import locations, transformer_layers
+from fxhlo.capture import general_forms, locations, transformer_layers
 from fxhlo.capture.graphs import leaves
 from fxhlo.signature.input_rules import why_not_plain
 from fxhlo_maps.errors import UnsupportedError
@@ -27,6 +27,7 @@ aten = torch.ops.aten
 def as_in_eager() -> Iterator[None]:
     with (
         transformer_layers.as_in_eager(),
+        general_forms.keeping_sizes(),
         intercepted(internals.FakeTensor, "contiguous", _contiguous),
         intercepted(torch, "einsum", _einsum),
         intercepted(torch.SymFloat, "__ne__", functools.partial(_with_itself, operator.ne)),
@@ -84,6 +85,7 @@ def stopping_export() -> Iterator[None]:
             undo.enter_context(intercepted(kind, name, unless_users))
         for function in (torch.autograd.grad, torch.autograd.backward, forward_ad.enter_dual_level, flex_attention):
             undo.enter_context(redirected(function, refuse))
+        undo.enter_context(intercepted(torch, "quantize_per_tensor", refuse))
         undo.enter_context(intercepted(torch.nested, "nested_tensor_from_jagged", refuse))
         yield
 

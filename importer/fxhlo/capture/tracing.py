@@ -39,8 +39,25 @@ def _with_mask(x: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, torch.Ten
     return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
 
-# For the ops that have a rule, and in torch no fake kernel.
+def _losses(x: torch.Tensor, target: torch.Tensor, weight: Any = None, reduction: int = 1, *settings: Any) -> Any:
+    """For dynamic sizes, torch's fake kernel takes the reduction for another argument."""
+    return x.new_empty([x.shape[0], *x.shape[2:]] if x.dim() > 1 and not reduction else [])
+
+
+def _alignments(scores: torch.Tensor, targets: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """With room for the longest transcript that the targets could hold."""
+    frames, batch, _ = scores.shape
+    return scores.new_empty(batch), scores.new_empty(batch, frames, 2 * targets.shape[-1] + 1)
+
+
+# For the ops that have a lowering, and in torch no fake kernel, a wrong one, or one that asks whether they are empty.
 _RESULTS: dict[Op, Callable[..., Any]] = {
+    aten.cross_entropy_loss.default: _losses,
+    aten._ctc_loss.Tensor: _alignments,
+    aten._ctc_loss_backward.Tensor: lambda grad, scores, *settings: scores.new_empty(scores.shape),
+    aten.nll_loss_nd.default: _losses,
+    aten.roll.default: lambda x, *settings: x.new_empty(x.shape),
+    aten._sample_dirichlet.default: _like,
     aten.fake_quantize_per_tensor_affine.default: _like,
     aten.fake_quantize_per_tensor_affine.tensor_qparams: _like,
     aten.fake_quantize_per_channel_affine.default: _like,
@@ -238,8 +255,10 @@ class Recorder(internals.TorchDispatchMode):
     def _freeze_shape(self, tensor: torch.Tensor) -> None:
         """The tensor is about to change shape, and the nodes so far must keep the old one."""
         for node in self.graph.nodes:
-            if node.meta["val"] is tensor:
-                node.meta["val"] = tensor.detach()
+            if any(each is tensor for each in leaves(node.meta["val"])):
+                node.meta["val"] = map_leaves(
+                    lambda each: tensor.detach() if each is tensor else each, node.meta["val"]
+                )
 
 
 def argument_types(nest: Any) -> Any:

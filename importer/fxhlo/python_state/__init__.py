@@ -23,10 +23,16 @@ from fxhlo.python_state.unknown import Dependence, Origin, require_known
 from fxhlo.signature import Role
 from fxhlo_maps.errors import UnsupportedError
 
-__all__ = ["Route", "capture", "owner_of", "require_known", "unchanged", "without_draws"]
+__all__ = ["Route", "StateError", "capture", "owner_of", "require_known", "unchanged", "without_draws"]
 
 _NAMES_SHOWN = 3
 _FIRST_CALL = "If only the first call differs, call the model once before importing it."
+
+
+class StateError(UnsupportedError):
+    """A later call depends on these changes, and none of them can be carried here."""
+
+    changes: Sequence[Change] = ()
 
 
 def capture(model: Any, example: Any, route: Route) -> Captured:
@@ -151,7 +157,9 @@ def _refusal(calls: Calls, changed: Sequence[Change], line: str = "", problem: s
             f"keep its shape and dtype and have its memory to itself{names.removeprefix(first)}. {_FIRST_CALL}"
         )
     problem = problem or "a later call's results depend on that" + f" (at {line})" * bool(line)
-    return UnsupportedError(
+    error = StateError(
         f"the model changes {names}, and {problem}. A program's state is a tensor that keeps its shape and dtype, or a "
         f"number that only enters arithmetic and indices. {_FIRST_CALL}"
     )
+    error.changes = [change for change in changed if changes.lines_that("LOAD", change.slot, calls.real)]
+    return error

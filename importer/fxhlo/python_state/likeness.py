@@ -1,6 +1,7 @@
 """Whether two calls in one graph compute the same thing, each from its own inputs."""
 
 import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,17 @@ from fxhlo_maps.decompositions.aliasing import write_through
 from fxhlo_maps.hlo import TensorType, sizes
 
 aten = torch.ops.aten
+
+# The position of an argument whose values do not matter, such as what a copy overwrites.
+_GIVES_ONLY_ITS_TYPE = {
+    **dict.fromkeys((aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.zero.default), 0),
+    **{
+        getattr(aten, form.format(name)).default: 0
+        for name in ("empty", "zeros", "ones", "full")
+        for form in ("new_{}", "{}_like")
+    },
+    **dict.fromkeys((aten.type_as.default, aten.to.other, aten.expand_as.default, aten.view_as.default), 1),
+}
 
 
 def _without_writes(captured: Captured) -> tuple[Captured, passes.Prepared]:
@@ -128,8 +140,14 @@ class Likeness:
     def _value(self, node: Node, at: Mapping[sympy.Symbol, int]) -> Any:
         @functools.cache
         def computed(node: Node) -> Any:
-            args, kwargs = map_leaves(value, (node.args, node.kwargs))
+            unread = _GIVES_ONLY_ITS_TYPE.get(node.target)
+            args = [blank(each) if at == unread else map_leaves(value, each) for at, each in enumerate(node.args)]
+            kwargs = map_leaves(value, node.kwargs)
             return self._weights[node] if node.op == "placeholder" else node.target(*args, **kwargs)
+
+        def blank(node: Node) -> torch.Tensor:
+            shape, dtype = graphs.result_type(node)
+            return torch.zeros([*map(value, shape)], dtype=dtype)
 
         def value(leaf: Any) -> Any:
             return computed(leaf) if isinstance(leaf := _resolved(leaf), Node) else sizes.substituted(leaf, at)
@@ -150,6 +168,9 @@ def _resolved(leaf: Any) -> Any:
 def _copied_by(node: Node) -> Any:
     if node.target in (aten.clone.default, aten.alias.default, aten.detach.default):
         return node.args[0]
+    if node.target is operator.getitem and node.args[0].target is aten.broadcast_tensors.default:
+        given = node.args[0].args[0][node.args[1]]
+        return given if graphs.result_type(given) == graphs.result_type(node) else None
     is_whole = node.target is aten.copy.default or (node.target is write_through and node.args[2] is aten.alias.default)
     is_whole = is_whole and isinstance(node.args[1], Node)
     return node.args[1] if is_whole and graphs.result_type(node.args[1]) == graphs.result_type(node) else None
@@ -178,12 +199,11 @@ def _arguments(a: Node, b: Node, line: str) -> list[tuple[Any, Any, str]]:
 
 
 def _operands(node: Node) -> list[Any]:
-    """What a copy or a fill overwrites gives only its type."""
     operands = leaves((node.args, node.kwargs))
-    if node.target not in (aten.copy.default, aten.fill.Scalar, aten.fill.Tensor, aten.zero.default):
+    if (at := _GIVES_ONLY_ITS_TYPE.get(node.target)) is None:
         return operands
     kind = graphs.result_type(node)
-    return [*kind.shape, kind.dtype, *operands[1:]]
+    return [*kind.shape, kind.dtype, *operands[:at], *operands[at + 1 :]]
 
 
 def draws_numbers(node: Node) -> bool:

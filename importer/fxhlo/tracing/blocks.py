@@ -18,12 +18,12 @@ from fxhlo.python_state import changes
 from fxhlo.python_state.carrying import NUMBERS
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.tracing.joining import GOES_ON, RESULT
+from fxhlo.tracing.paths import MOST_STEPS
 from fxhlo.tracing.plan import Again, Site
 from fxhlo.tracing.questions import Questions
 from fxhlo.tracing.regions import UNBOUND, Leave, Region
 from fxhlo.tracing.tape import Scope
 
-_MOST_STEPS = 256  # of a `for` loop that may have ended
 _END: Any = object()
 
 
@@ -128,7 +128,7 @@ class Loop(_Variables):
             self._guarded_steps += goes_on is not True
             if goes_on is not True and self._is_shared:
                 self.plan.drop(self.site)
-            if self._guarded_steps > _MOST_STEPS:
+            if self._guarded_steps > MOST_STEPS:
                 self.plan.pin(self.site)
             if (step := next(self._items, _END)) is _END:
                 return False

@@ -17,7 +17,7 @@ from fxhlo.adapters.patching import assigned, intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
-from fxhlo.tracing import arrays
+from fxhlo.tracing import arrays, rewriting
 from fxhlo.tracing.blocks import Items
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps.errors import UnsupportedError
@@ -36,6 +36,9 @@ def allowed(paths: Questions) -> Iterator[None]:
         "__setitem__": _set_item,
     }
     paths.recorder.replaced = {op: functools.partial(function, paths) for op, function in _REPLACED.items()}
+    paths.recorder.replaced |= dict.fromkeys(
+        _SQUEEZES if paths.plan.is_single else (), functools.partial(_squeeze, paths)
+    )
     with contextlib.ExitStack() as undo:
         for name, method in methods.items():
             undo.enter_context(intercepted(internals.FakeTensor, name, functools.partial(method, paths)))
@@ -66,6 +69,14 @@ def _max_pool(paths: Questions, *args: Any) -> Tensor:
     return aten.max_pool1d_with_indices(*args)[0]
 
 
+def _squeeze(paths: Questions, x: Tensor, axes: Any = None) -> Tensor:
+    """A module that must hold for the example has to ask whether a size from data is 1 there."""
+    axes = range(x.dim()) if axes is None else [axes] if isinstance(axes, int) else axes
+    dropped = {axis % x.dim() for axis in axes if x.dim() and x.shape[axis] == 1}
+    return x.view([size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+_SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _REPLACED: dict[Any, Callable[..., Any]] = {
     aten.max_pool1d.default: _max_pool,
     aten.is_nonzero.default: Questions.decide,
@@ -197,7 +208,7 @@ def _differentiate(paths: Questions, original: Callable[..., Any], outputs: Any,
     outer, crossed = recorder.when, recorder.crosses_sides
     with contextlib.ExitStack() as undo:
         steps = {step: recorder.when_of_step(number) for step, number in autograd.steps_behind(outputs).items()}
-        recorder.sometimes |= _reached_sometimes(steps, paths.settled)
+        recorder.sometimes |= _reached_sometimes(steps, {*paths.settled, *(side.number for side in outer)})
         for step, sides in steps.items():
             if len(sides) > len(outer) and sides[: len(outer)] == outer:
                 undo.enter_context(step.register_prehook(lambda _, sides=sides: setattr(recorder, "when", sides)))
@@ -263,6 +274,18 @@ def _test(name: str, number: Any) -> bool:
     return bool(getattr(torch.scalar_tensor(number, dtype=torch.float64), name)())
 
 
+def _by_tensor(name: str, paths: Questions, function: Any, *args: Any) -> Any:
+    """A function of `math` that torch has only for tensors."""
+    args = tuple(map(_number, args))
+    if not any(isinstance(each, internals.SYMBOLIC) for each in args):
+        return function(*args)
+    x, *others = (torch.scalar_tensor(each, dtype=torch.float64) for each in args)
+    result = x.log() / others[0].log() if name == "log" and others else getattr(torch, name)(x, *others)
+    are_finite = functools.reduce(torch.logical_and, (each.isfinite() for each in (x, *others)))
+    torch._assert_async(result.isfinite() | ~are_finite, f"the model raises an error in math.{name}")
+    return result.item()
+
+
 def _length(paths: Questions, function: Any, x: Any) -> Any:
     if isinstance(x, Items):
         return x.length
@@ -292,4 +315,6 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
     builtins.min: _extreme(torch.sym_min),
     builtins.max: _extreme(torch.sym_max),
     **dict.fromkeys(arrays.MAKERS, arrays.made),
+    **{getattr(torch, name): arrays.constructed for name in rewriting.CONSTRUCTORS},
+    **{getattr(math, name): functools.partial(_by_tensor, name) for name in rewriting.TENSOR_FUNCTIONS},
 }

@@ -15,6 +15,8 @@ from fxhlo.tracing.tape import TapeRecorder
 from fxhlo_maps.errors import UNTRACED
 from fxhlo_maps.rules.control.paths import expect
 
+MOST_STEPS = 256  # of a `for` loop that may have ended
+
 
 class Paths:
     def __init__(self, recorder: TapeRecorder, inputs: Mapping[str, Any]) -> None:
@@ -62,5 +64,6 @@ class Paths:
                 node.target, node.args, node.meta["val"] = expect, (node.args[0], *self.settled[node.args[1]]), None
 
     def bound(self, size: Any) -> int | None:
-        """If this number comes from data, the most that it can be."""
-        return self.facts.upper_bound(type_of(size)) if self.facts.from_data(type_of(size)) else None
+        """If this number comes from data, the most that it can be, unless that is too many steps to trace."""
+        most = self.facts.upper_bound(type_of(size)) if self.facts.from_data(type_of(size)) else None
+        return most if most is not None and most <= MOST_STEPS else None

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
@@ -95,11 +96,12 @@ class Questions(Paths):
             self.needed_by_ops.update(sandbox.guards()[before:] if is_shape_check else ())
         return answer
 
-    def keep_symbolic(self) -> None:
-        """If it is `int`, `len` or their kin that asks, have the model call one that can give a symbol."""
+    def keep_symbolic(self, error: Exception | None = None) -> None:
+        """If it is `int`, `len` or their kin that asks, or has failed, have the model call one that takes symbols."""
         frames = [] if self.recorder.is_inside else locations.traced_frames()
-        frame = next((each for each in frames if locations.is_users_file(each.f_code.co_filename)), None)
-        if frame and (site := rewriting.conversion_at(frame)) and site not in self.plan.sites | self.plan.dropped:
+        places = [*walk_tb(error.__traceback__)][::-1] if error else [(each, each.f_lineno) for each in frames]
+        place = next((each for each in places if locations.is_users_file(each[0].f_code.co_filename)), None)
+        if place and (site := rewriting.conversion_at(*place)) and site not in self.plan.sites | self.plan.dropped:
             self.plan.with_numbers.add(site)
             self.plan.add(site)
 

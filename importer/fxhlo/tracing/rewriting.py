@@ -26,7 +26,10 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.While)
 _TESTS_OF_BINDING = {"locals", "eval", "exec", "NameError", "UnboundLocalError"}
 _REPORTS = re.compile(r"\b(print|log\w*|warn\w*|info|debug|error|write)$")
+CONSTRUCTORS = [f"{kind}Tensor" for kind in ("", "Float", "Double", "Half", "Long", "Int", "Byte", "Bool")]
+TENSOR_FUNCTIONS = "exp expm1 log log10 log1p pow erf erfc atan2 hypot".split()  # of `math`
 _CONVERSIONS = {*"int float len range min max isnan isinf isfinite array asarray".split(), *FLOAT_FUNCTIONS}
+_CONVERSIONS |= {*CONSTRUCTORS, *TENSOR_FUNCTIONS}
 
 _REGION = """
 {name} = {helper!r}.{kind}({site!r}, {stored!r}, {loaded!r})
@@ -152,11 +155,14 @@ def identity_tests(code: CodeType) -> list[Any]:
     return [a for a, b in pairs if b.opname == "IS_OP" and (a.opname, a.argval) != ("LOAD_CONST", None)]
 
 
-def conversion_at(frame: FrameType) -> Site | None:
-    """The function of a frame, if the line that it is at calls `int`, `len` or one of their kin."""
-    function = _definition(frame)
-    calls: Any = filter(_is_conversion, _own(function.body)) if function else ()
-    if function and any(call.lineno <= frame.f_lineno <= call.end_lineno for call in calls):
+def conversion_at(frame: FrameType, line: int) -> Site | None:
+    """The function of a frame, or around its comprehension, if this line of it calls `int`, `len` or their kin."""
+    function, tree = _definition(frame), _tree_of(frame.f_code.co_filename)
+    if tree and frame.f_code.co_name.startswith("<"):
+        around = (each for each in _definitions(tree).values() if each.lineno <= line <= (each.end_lineno or 0))
+        function = max(around, key=lambda each: each.lineno, default=None)
+    calls: Any = filter(_is_conversion, ast.walk(function)) if function else ()
+    if function and any(call.lineno <= line <= call.end_lineno for call in calls):
         return Site("numbers", frame.f_code.co_filename, function.lineno, function.col_offset)
     return None
 

@@ -18,7 +18,7 @@ from fxhlo.adapters.patching import intercepted
 def allowed() -> Iterator[None]:
     packer = _Packer()
     kernels: dict[str, Any] = {"_pack_padded_sequence": packer.pack, "_pad_packed_sequence": packer.pad}
-    kernels |= {name: functools.partial(packer.recur, cell) for name, cell in _CELLS.items()}
+    kernels |= {name: functools.partial(packer.recur, cell) for name, cell in CELLS.items()}
     with contextlib.ExitStack() as undo:
         for name, kernel in kernels.items():
             undo.enter_context(intercepted(tracing.KERNELS, name, kernel))
@@ -106,7 +106,7 @@ def _gru(x: Tensor, h: Tensor, hidden: Tensor) -> list[Tensor]:
     return [(hidden - new) * (x_update + h_update).sigmoid() + new]
 
 
-_CELLS = {
+CELLS = {
     "lstm": _lstm,
     "gru": _gru,
     "rnn_tanh": lambda x, h, hidden: [(x + h).tanh()],

@@ -36,12 +36,14 @@ from fxhlo.tracing import (
     inspection,
     packed_weights,
     products,
+    quantized,
     rewriting,
     sequences,
     sparse,
 )
 from fxhlo.tracing.blocks import Helper, Items
 from fxhlo.tracing.known_sizes import KnownSizes
+from fxhlo.tracing.late_state import LateState
 from fxhlo.tracing.plan import MODEL, Again, Plan, Site
 from fxhlo.tracing.questions import Questions
 from fxhlo.tracing.stand_ins import lend_fake_weights
@@ -71,10 +73,13 @@ def capture(
     `finish` may record more, and gives the outputs.
     """
     helper = Helper(habits.symbolic, inspection.identical)
+    late: LateState | None = None
+    refusal = None  # of that state, which stands if it cannot be carried after all
 
     def joined(*args: Any, **kwargs: Any) -> Any:
         assert helper.paths
-        return helper.paths.call(MODEL, lambda: objects.call(step, *args, **kwargs), model, args, kwargs)
+        call = functools.partial(objects.call, step, *args, **kwargs)
+        return helper.paths.call(MODEL, late.around(helper.paths.recorder, call) if late else call, model, args, kwargs)
 
     def traced(holder: Any, function: Any, given: Any, shapes: Any, run: Callable[..., Any]) -> Captured:
         trace = Trace(holder, function, given, shapes, options, plan, trained is not None)
@@ -114,8 +119,16 @@ def capture(
                         return python_state.capture(model, example, route)
             except Again:
                 pass
-            except UnsupportedError:
-                if not plan.retreat():
+            except UnsupportedError as error:
+                if (
+                    isinstance(error, python_state.StateError)
+                    and not late
+                    and (late := LateState(model, error.changes))
+                ):
+                    refusal = error
+                elif not plan.retreat():
+                    if refusal:
+                        raise refusal from None
                     raise
 
 
@@ -167,6 +180,7 @@ class Trace:
         except Exception as error:
             if isinstance(error, NameError):
                 paths.notice_unbound(error)
+            paths.keep_symbolic(error)
             where = locations.line_of(error, "\n  at {file}:{line}\n    {code}")
             if isinstance(error, UnsupportedError):
                 raise UnsupportedError(f"{error}{where}") from error.__cause__ or error
@@ -257,7 +271,16 @@ class Trace:
         decisions = self.tracer.decisions.taken()
         fixed = {}
         for symbol, size in self._fixed().items():
-            cause = next((guard for guard in reversed(lines) if symbol in guard.free_symbols), None)
+            # Sizes that an op has found equal are fixed together, by a guard on any one of them.
+            pins = (
+                guard for guard in lines if isinstance(guard, sympy.Eq) and guard.lhs.is_Symbol and guard.rhs == size
+            )
+            cause = next(pins, None)
+            cause = (
+                next((guard for guard in reversed(lines) if symbol in guard.free_symbols), None)
+                if cause is None
+                else cause
+            )
             line = lines.get(cause, "")
             if self.is_training or cause in self.paths.needed_by_ops:
                 raise UnsupportedError(
@@ -289,6 +312,10 @@ class Trace:
 
 
 def _as_output(leaf: Any) -> Any:
+    if type(leaf) is quantized.Quantized:
+        raise UnsupportedError(
+            "the model returns a tensor of a quantised dtype; dequantise it, or return its int_repr()"
+        )
     is_tensor = isinstance(leaf, torch.Tensor) and not tracing.is_traceable_wrapper_subclass(leaf)
     if not (is_tensor or isinstance(leaf, (*_FIXED_OUTPUTS, *internals.SYMBOLIC))):
         kind = "list whose length comes from data" if isinstance(leaf, Items) else type(leaf).__name__

@@ -20,7 +20,7 @@ from torch import nn
 
 import fxhlo
 from support import assert_matches_eager, assert_one_module_serves, assert_same
-from training_support import assert_gradients_match
+from training_support import assert_gradients_match, eager_step
 
 STEPS = 0
 
@@ -218,19 +218,45 @@ def table_for_the_longest_call(self, x):
     return x * self.state[: x.shape[0], None]
 
 
-@pytest.mark.parametrize("build", [late_branch, cosine_schedule, flag])
+@holding(state=None)
+def pair_made_on_demand(self, x):
+    total, count = (torch.zeros(3), torch.zeros(())) if self.state is None else self.state
+    self.state = total + x.detach().sum(0), count + 1
+    return x * self.state[0] / self.state[1]
+
+
+@pytest.mark.parametrize("build", [late_branch, cosine_schedule, flag, pair_made_on_demand])
 def test_state_that_python_needs_is_carried_too(build, tmp_path):
     assert_one_module_serves(build(), calls(), tmp_path)
 
 
-REFUSED = [starts_as_none, noise_drawn_once, counter_made_on_demand, history, seen]
+@pytest.mark.parametrize("build", [starts_as_none])
+def test_state_that_starts_as_none(build):
+    assert_matches_eager(build(), *calls(4, 4, 4))
+    assert fxhlo.check(build(), *calls(4), more_inputs=[(*calls(4), None)]).ok
+
+
+@pytest.mark.parametrize("build", [noise_drawn_once])
+def test_noise_is_drawn_once(build):
+    noise = fxhlo.export(build(), (zeros := torch.zeros(3),))
+    first = noise(zeros)
+    assert first.any() and noise(zeros).equal(first)
+
+
+@pytest.mark.parametrize("build", [counter_made_on_demand])
+def test_a_counter_is_made_once(build):
+    counter = fxhlo.export(build(), (ones := torch.ones(3),))
+    assert sum(bool(counter(ones)) for _ in range(103)) == 3
+
+
+REFUSED = [history, seen]
 
 
 def first_line(model):
     return rf"test_python_state\.py:{inspect.getsourcelines(model.function)[1] + 2}\b"
 
 
-@pytest.mark.parametrize("build", [*REFUSED, array, table_for_the_longest_call])
+@pytest.mark.parametrize("build", [*REFUSED, starts_as_none, array, table_for_the_longest_call])
 def test_other_state_is_refused_by_name_and_line(build):
     model = build()
     before = contents(model)
@@ -342,15 +368,16 @@ def test_state_that_only_the_backward_pass_reads():
     assert_gradients_match(Model(reversing, calls=0), *calls())
 
 
-def test_a_cache_of_a_weight_is_refused_only_where_that_is_trained():
+def test_a_cache_of_a_weight_is_state_where_that_is_trained():
     def cached(self, x):
         self.exponential = self.weight.detach().exp() if self.exponential is None else self.exponential
         return x @ self.exponential
 
     model = Model(cached, exponential=None)
     assert_matches_eager(model, *calls())
-    with pytest.raises(fxhlo.UnsupportedError, match="changes exponential"):
-        fxhlo.export_training_step(model, torch.optim.SGD(model.parameters()), *calls(2))
+    step = fxhlo.export_training_step(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), *calls(2))
+    for args in calls():
+        assert_same(step(*args), eager_step(model, optimizer, *args))
 
 
 @pytest.mark.parametrize("export", [fxhlo.export, fxhlo.export_gradients])

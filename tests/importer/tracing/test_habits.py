@@ -290,7 +290,7 @@ def test_torchaos_weights_stay_narrow(config, stored):
 
 
 REFUSED = {
-    "the value of a float": lambda x: x * math.erf(x.sum().item()),
+    "the value of a float": lambda x: x * math.gamma(x.sum().item()),
     "random numbers": lambda x: torch.stack([x] * int(torch.randint(1, 3, ()))),
     "real NumPy array": lambda x: torch.tensor(np.vectorize(abs)(x.numpy())),
     "a random number from random.random": lambda x: x + random.random() if x.abs().sum() > 0 else x,

@@ -37,8 +37,8 @@ def test_values_that_are_not_finite_reach_the_ends():
 
 
 @pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
-def test_quantised_tensors_are_refused_since_export_traces_their_ops_as_float_ops():
+def test_quantised_tensors_in_a_program_are_refused_since_export_traces_their_ops_as_float_ops():
+    module = torch.nn.Module()
+    module.forward = lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.quint8).sigmoid().dequantize()
     with pytest.raises(fxhlo.UnsupportedError, match="quantize_per_tensor"):
-        fxhlo.export(
-            lambda x: torch.quantize_per_tensor(x, 0.1, 3, torch.quint8).sigmoid().dequantize(), (torch.ones(3),)
-        )
+        fxhlo.import_program(torch.export.export(module, (torch.ones(3),)))
