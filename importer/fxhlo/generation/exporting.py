@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fxhlo import python_state
 from fxhlo.backends.pjrt import Pjrt
 from fxhlo.entry_points import Method, capture_method, lower_together
 from fxhlo.generation import cache
@@ -38,11 +39,16 @@ def _method(function: Any, inputs: dict[str, torch.Tensor], bounds: dict[str, in
 
 
 def modules_of(proven: Proven, options: Options) -> dict[str, Lowered]:
-    methods, model = methods_of(proven), proven.steps.owner
-    with torch.no_grad():
-        captured = {name: capture_method(name, method, options) for name, (method, _) in methods.items()}
+    methods, model, captured = methods_of(proven), proven.steps.owner, {}
+    calls = list(proven.run.calls(proven.piece))
+    with torch.no_grad(), python_state.unchanged(model):
+        for name, (method, _) in methods.items():
+            captured[name] = capture_method(name, method, options)
+            # The next is traced on the cache as this one leaves it, in case the model asks whether it is empty.
+            while name != "decode" and calls and calls[0][0] == name:
+                method.function(**calls.pop(0)[1])
     modules = lower_together(model, {name: replace(x, model=model) for name, x in captured.items()}, options)
-    return {name: _static(_with_empty_cache(modules[name]), bounds) for name, (_, bounds) in methods.items()}
+    return {name: _with_empty_cache(_static(modules[name], bounds)) for name, (_, bounds) in methods.items()}
 
 
 def _static(lowered: Lowered, bounds: dict[str, int]) -> Lowered:
@@ -53,10 +59,10 @@ def _static(lowered: Lowered, bounds: dict[str, int]) -> Lowered:
 
 
 def _with_empty_cache(lowered: Lowered) -> Lowered:
-    """An import copies the state, and the copies of zeros need no memory."""
+    """Also without its graph, which nothing reads from here on."""
     state = {name: lowered.weights.tensors[name] for name in lowered.signature.state if name.startswith("cache.")}
     empty = {name: cache.zeros(tensor.shape, tensor.dtype) for name, tensor in state.items()}
-    return replace(lowered, weights=lowered.weights.updated(empty))
+    return replace(lowered, weights=lowered.weights.updated(empty), traced=None)
 
 
 def description_of(model: Any) -> dict[str, Any]:

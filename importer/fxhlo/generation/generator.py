@@ -139,7 +139,7 @@ class Generator(Bundle):
 
     def _prefill(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """Of the tokens that the cache does not have yet."""
-        seen, chunk = int(self._store.current("cache.length")), self.layout.chunk
+        seen, chunk = int(self._store.current("cache.mask")[0].count_nonzero()), self.layout.chunk
         for some, real in zip(ids[:, seen:].split(chunk, 1), mask[:, seen:].split(chunk, 1)):
             is_step = some.shape[1] == 1 and real.all()
             logits = self._call("decode", some) if is_step else self._call("prefill", some, real)

@@ -25,25 +25,24 @@ class Decoder(torch.nn.Module):
         self.parameters_taken = set(inspect.signature(model.forward).parameters)
         like = torch.zeros((), dtype=torch.int64, device=model.device)
         self.cache = Buffers()
-        self.cache.add_zeros("length", (), like)  # how many tokens each row has, padding included
-        self.cache.add_zeros("mask", (batch, max_length), like)
+        self.cache.add_zeros("mask", (batch, max_length), like)  # 1 for a token, -1 for padding, 0 for free room
         self.cache.layers = Layers(getattr(example, "self_attention_cache", example), batch, max_length)
 
     @torch.no_grad()
     def prefill(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         """Add these tokens to the cache, and give the logits for the next."""
         cache, count = self.cache, input_ids.shape[1]
-        torch._assert_async(cache.length + count <= self.max_length, f"the cache is full: max_length={self.max_length}")
-        seen = cache.length.item()
+        length = (cache.mask[0] != 0).sum()
+        torch._assert_async(length + count <= self.max_length, f"the cache is full: max_length={self.max_length}")
+        seen = length.item()
         torch._check(seen >= 0)
-        positions = (cache.mask.sum(1, keepdim=True) + attention_mask.cumsum(1) - 1) * attention_mask
-        write(cache.mask, 1, seen, attention_mask)
+        positions = ((cache.mask > 0).sum(1, keepdim=True) + attention_mask.cumsum(1) - 1) * attention_mask
+        write(cache.mask, 1, seen, 2 * attention_mask - 1)
         visible = seen + count if self.hides_free_room else self.max_length
         lent = cache.layers.as_cache(seen, visible)
-        mask = first(cache.mask, 1, visible) if cache.layers.has_attention else None
+        mask = first(cache.mask, 1, visible).clamp(min=0) if cache.layers.has_attention else None
         logits = self._logits(input_ids, mask, positions, lent)
         cache.layers.keep_recurrent_state(lent, attention_mask[:, -1] != 0)
-        cache.length.add_(count)
         return logits
 
     def decode(self, input_ids: torch.Tensor) -> torch.Tensor:
@@ -73,7 +72,7 @@ class EncoderDecoder(Decoder):
         """The keys and values of cross-attention come from a first step of the decoder, of which nothing else stays."""
         self.cache.encoded.copy_(encoded)
         cache = hf.EncoderDecoderCache(hf.DynamicCache(), hf.DynamicCache())
-        self._decoded(self.cache.length.new_zeros(self.batch, 1), None, cache)
+        self._decoded(self.cache.mask.new_zeros(self.batch, 1), None, cache)
         self.cache.cross.fill(cache.cross_attention_cache)
 
     def _logits(self, input_ids: torch.Tensor, mask: Any, positions: torch.Tensor, cache: Any) -> torch.Tensor:
