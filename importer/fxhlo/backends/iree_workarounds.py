@@ -11,7 +11,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from fxhlo.backends import exact
-from fxhlo.transforms import checks, editing, expansions
+from fxhlo.signature import attributes
+from fxhlo.transforms import checks, editing, expansions, modules
 from fxhlo.transforms.editing import Rewrite, copy_of
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
@@ -27,6 +28,18 @@ _FEW_TERMS = 1024
 def prepare(module: Any) -> None:
     exact.prepare(module, "cpu")  # like XLA, it flushes subnormal numbers and fuses products into sums
     editing.rewrite_in_turn(module, _STEPS)
+    _forget_aliases(module)
+
+
+def _forget_aliases(module: Any) -> None:
+    """It can write a result over its argument before all have read that, as when a counter is also an index."""
+    main = modules.main_of(module)
+    with module.context:
+        rows = [
+            {x.name: x.attr for x in row if x.name != attributes.ALIAS} for row in attributes.read(main, "arg_attrs")
+        ]
+        if rows:
+            main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, rows)))
 
 
 def _computed_in(dtype: torch.dtype, *instead_of: torch.dtype) -> Rewrite:
