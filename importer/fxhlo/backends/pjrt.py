@@ -106,6 +106,8 @@ class Pjrt(Backend):
         defaults = backend.get_compile_options(1, 1)  # whose parts do not keep it alive
         given = defaults.executable_build_options.debug_options.xla_disable_hlo_passes
         passes = [*filter(None, given.split(",")), "algsimp"]  # it takes floats for real numbers
+        # It leaves that pass transposes to cancel. Without it, those of bfloat16 or float8 pile up until XLA crashes.
+        passes.append("reshape-mover")
         if self.is_host and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", "") + str(settings):
             # It turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4
             # times. The older emitters cannot do without it.
@@ -145,6 +147,8 @@ class Pjrt(Backend):
         """The tensor on this device. It shares the tensor's memory if that is on the device, row-major and aligned."""
         if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
+        if tensor.dtype is torch.float4_e2m1fn_x2:
+            tensor = tensor.view(torch.uint8)
         if self.is_host and tensor.is_cpu and tensor.numel():
             return self.view(_row_major(tensor))
         with jax.enable_x64(True):  # or JAX would narrow 64-bit types
@@ -157,7 +161,8 @@ class Pjrt(Backend):
     def can_view(self, tensor: torch.Tensor) -> bool:
         """Whether `view` takes the tensor as it is."""
         is_dense = tensor.is_cpu and tensor.numel() > 0 and tensor.stride() == _row_major(tensor).stride()
-        return self.is_host and is_dense and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        is_marked = tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+        return self.is_host and is_dense and not is_marked and tensor.dtype is not torch.float4_e2m1fn_x2
 
     def shares(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         if not is_row_major(tensor, dtype):

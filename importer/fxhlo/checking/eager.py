@@ -11,6 +11,7 @@ from fxhlo.adapters.torch_internals import one_trace_at_a_time, pytree
 from fxhlo.passes.aliasing import overlaps_itself
 from fxhlo.python_state.snapshot import Snapshot
 from fxhlo.signature import objects
+from fxhlo.tracing import late_state
 
 
 def cloned(nest: Any) -> Any:
@@ -39,7 +40,10 @@ def state_of(model: Any, initial: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """The tensors or numbers that the model now has in place of these, which `forward` may have replaced."""
     buffers = buffers_of(model)
     slots = Snapshot(model).slots if initial.keys() - buffers.keys() else {}
-    return {name: buffers.get(name, slots[name].value if name in slots else tensor) for name, tensor in initial.items()}
+    return {
+        name: buffers.get(name, slots[name].value if name in slots else late_state.value_in(slots, name, tensor))
+        for name, tensor in initial.items()
+    }
 
 
 @contextlib.contextmanager

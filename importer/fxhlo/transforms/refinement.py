@@ -13,6 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from fxhlo.signature import Signature, Slot, attributes
 from fxhlo.transforms import editing, modules, quantized_types
+from fxhlo.transforms.empty_gathers import pad_gathered_axes
 from fxhlo.transforms.modules import operations_in, retype
 from fxhlo.transforms.static_slices import restore_slices
 from fxhlo_maps.hlo import TensorType
@@ -26,6 +27,8 @@ _STANDS_FOR = "fxhlo.composite"
 def refined(module: Any, arguments: Sequence[Slot]) -> Any:
     """Edits the module to have the shapes and the sizes that these arguments have fixed, as far as they are."""
     with module.context, ir.Location.unknown():
+        if any(0 in slot.sizes for slot in arguments):
+            pad_gathered_axes(module)
         main = modules.main_of(module)
         block = main.regions[0].blocks[0]
         for argument, slot in zip(block.arguments, arguments, strict=True):
@@ -53,10 +56,24 @@ def update_shapes(module: Any, signature: Signature) -> None:
 def refine(module: Any) -> None:
     with module.context, ir.Location.unknown():
         if len(module.body.operations) == 1:
-            run_passes(module, _PASSES)
+            _run_passes(module)
         else:
             _Refiner(module).run()
         restore_slices(module)
+
+
+def _run_passes(module: Any) -> None:
+    """One run can leave a loop dynamic whose operands it has made static, as it does after a branch."""
+    run_passes(module, _PASSES)
+    before = None
+    while (left := _lagging_loops(module)) and left != before:
+        run_passes(module, _PASSES)
+        before = left
+
+
+def _lagging_loops(module: Any) -> list[Any]:
+    loops = operations_in(module.operation, "stablehlo.while")
+    return [each for each in loops if any(a.type != b.type for a, b in zip(each.operands, each.results))]
 
 
 def _functions(module: Any) -> dict[str, Any]:
@@ -81,7 +98,7 @@ class _Refiner:
         for composite in operations_in(module.operation, "stablehlo.composite"):
             self._hide(composite)
         retype(_functions(module)["main"])  # a composite that gives back its operand is static already
-        run_passes(module, _PASSES)
+        _run_passes(module)
         for barrier in operations_in(module.operation, "stablehlo.optimization_barrier"):
             if _STANDS_FOR in barrier.attributes:
                 self._restore(barrier)
