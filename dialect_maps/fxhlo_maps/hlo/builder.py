@@ -98,6 +98,7 @@ class Builder:
         self.skipped_checks = 0
         self.functions: dict[str, str] = {}  # the name of each composite's decomposition, by its text
         self.narrow = False  # whether 64-bit types will be made 32-bit ones in the end
+        self.layout: str | None = None  # of every convolution, if the consumer has one: see channels.py
         self.draws = 0
         self.fresh_symbols = 0
         self._types: dict[TensorType, Any] = {}

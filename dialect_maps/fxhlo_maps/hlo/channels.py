@@ -2,8 +2,12 @@
 
 Rules see torch's order of axes. A convolution's result is the transpose of a channels-last value, and the ops here work
 on that value and transpose their own result. Each transpose then cancels against the next convolution's.
+
+By default that goes for elementwise ops and pooling. If the user asks for "nhwc", it goes for all that can lie between
+two convolutions, and with "nchw" nothing is transposed in the first place.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +15,20 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import sizes
-from fxhlo_maps.hlo.builder import emit
+from fxhlo_maps.hlo.builder import current, emit
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.value import Value
 
 _FEW_PIXELS = 256  # a product adds its terms in a row, which loses digits in a long sum
+_LEAST_RANKS = {None: 4, "nhwc": 3, "nchw": math.inf}  # a tensor of three axes is most often no image
 
 
 def last_order(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
+
+
+def first_order(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
 
 
 def channels_last(x: Value) -> Value:
@@ -31,10 +40,27 @@ def channels_first(x: Value) -> Value:
 
 
 def any_channels_last(values: Sequence[Value]) -> bool:
-    return any(
-        x.transposed_from and x.rank > 3 and x.transposed_from[1] == [0, x.rank - 1, *range(1, x.rank - 1)]
-        for x in values
-    )
+    orders = [x.transposed_from[1] for x in values if x.transposed_from]
+    least_rank = _LEAST_RANKS[current().layout] if orders else 0
+    return any(len(order) >= least_rank and order == first_order(len(order)) for order in orders)
+
+
+def is_asked_last() -> bool:
+    return current().layout == "nhwc"
+
+
+def stay_last(*values: Value) -> bool:
+    """Whether an op that by default takes torch's order has to work on the channels-last values."""
+    return any_channels_last(values) and is_asked_last()
+
+
+def at_last(axis: int, rank: int) -> int:
+    """Where one of torch's axes lies once the channels are last."""
+    return first_order(rank)[axis]
+
+
+def in_last_order(per_axis: Sequence[Any]) -> list[Any]:
+    return [per_axis[axis] for axis in last_order(len(per_axis))]
 
 
 def is_global_pooling(x: Value, axes: Sequence[int]) -> bool:
@@ -52,7 +78,7 @@ def sum_pixels(x: Value) -> Value:
 
 def pointwise(name: str, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:
     """Emit an elementwise op on operands of one shape."""
-    if operands and len(operands[0].shape) > 3 and any_channels_last(operands):
+    if operands and len(operands[0].shape) > 2 and any_channels_last(operands):
         operands = [channels_last(x) for x in operands]
         return channels_first(emit(name, operands, TensorType(operands[0].shape, dtype), **attributes))
     return emit(name, operands, TensorType(operands[0].shape if operands else (), dtype), **attributes)

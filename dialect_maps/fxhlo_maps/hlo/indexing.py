@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo import channels, sizes
 from fxhlo_maps.hlo.builder import Region, array_attribute, emit, emit_many, listed
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.sizes import Shape
@@ -31,6 +31,8 @@ def _positions(x: Value, indices: Sequence[Value], axes: Sequence[int], at: int)
 
 def gather(x: Value, indices: Sequence[Value], axes: Sequence[int], at: int = 0) -> Value:
     """Index `axes` of `x` by `indices`, broadcast together. Their axes come after `at` of the remaining ones."""
+    if min([at, *axes]) > 1 and channels.stay_last(x):
+        return channels.channels_first(gather(channels.channels_last(x), indices, [axis - 1 for axis in axes], at - 1))
     vectors, vector_axis, shape, windows = _positions(x, indices, axes, at)
     if 0 in x.shape or 0 in shape:
         return hlo.full(shape, 0, x.dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import sizes
+from fxhlo_maps.hlo import channels, sizes
 from fxhlo_maps.hlo.builder import array_attribute, emit
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.sizes import Shape, Size
@@ -63,6 +63,11 @@ def broadcast_in_dim(x: Value, shape: Sequence[Size], axes: Iterable[int]) -> Va
     )
     if x.shape == shape and axes == sorted(axes):
         return x
+    if axes[:2] == [0, 1] and channels.stay_last(x):
+        moved = [channels.at_last(axis, len(shape)) for axis in channels.in_last_order(axes)]
+        return channels.channels_first(
+            broadcast_in_dim(channels.channels_last(x), channels.in_last_order(shape), moved)
+        )
     result, placement = TensorType(shape, x.dtype), array_attribute(axes)
     if sizes.is_static(shape):
         spread = emit("broadcast_in_dim", [x], result, broadcast_dimensions=placement)
@@ -88,6 +93,8 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     result = TensorType(_shape(shape), x.dtype)
     if x.shape == result.shape:
         return x
+    if len(shape) > 2 and result.shape[:2] == x.shape[:2] and channels.stay_last(x):
+        return channels.channels_first(reshape(channels.channels_last(x), channels.in_last_order(result.shape)))
     if x.reshaped_from is not None:
         return reshape(x.reshaped_from, shape)
     if sizes.is_static(result.shape):
@@ -121,7 +128,17 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
     if x.broadcast_from and x.broadcast_from[0].rank <= 1:
         source, axes = x.broadcast_from
         return broadcast_in_dim(source, shape, map(order.index, axes))
-    result = emit("transpose", [x], TensorType(shape, x.dtype), permutation=array_attribute(order))
+    if x.broadcast_from and channels.is_asked_last():
+        source, axes = x.broadcast_from
+        places = [order.index(axis) for axis, size in zip(axes, source.shape) if size != 1]
+        if places == sorted(places):
+            return broadcast_in_dim(reshape(source, [size for size in source.shape if size != 1]), shape, places)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved) and channels.is_asked_last():
+        result = Value(reshape(x, shape).handle, shape, x.dtype)
+        result.reshaped_from = x
+    else:
+        result = emit("transpose", [x], TensorType(shape, x.dtype), permutation=array_attribute(order))
     result.transposed_from = x, order
     return result
 
@@ -139,6 +156,8 @@ def swap_axes(x: Value, first: int, second: int) -> Value:
 
 
 def reverse(x: Value, axes: Sequence[int]) -> Value:
+    if channels.stay_last(x):
+        return channels.channels_first(reverse(channels.channels_last(x), [channels.at_last(a, x.rank) for a in axes]))
     return emit("reverse", [x], x.type, dimensions=array_attribute(sorted(axes))) if axes else x
 
 
@@ -146,6 +165,13 @@ def concatenate(values: Sequence[Value], axis: int) -> Value:
     values = [value for value in values if value.shape[axis] != 0] or values[:1]
     if len(values) == 1:
         return values[0]
+    if channels.stay_last(*values):
+        moved = channels.at_last(axis, values[0].rank)
+        return channels.channels_first(_concatenate(list(map(channels.channels_last, values)), moved))
+    return _concatenate(values, axis)
+
+
+def _concatenate(values: Sequence[Value], axis: int) -> Value:
     shape = replaced(values[0].shape, axis, 1)
     for value in values[1:]:
         shape = tuple(map(common_size, shape, replaced(value.shape, axis, 1)))
@@ -159,6 +185,9 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 def slice_axis(x: Value, axis: int, start: Size | Value, length: Size, step: Size = 1) -> Value:
     """`length` elements along one axis, which must lie inside it. The start may be a 0-d value."""
+    if channels.stay_last(x):
+        moved = channels.at_last(axis, x.rank)
+        return channels.channels_first(slice_axis(channels.channels_last(x), moved, start, length, step))
     start, length, step = map(sizes.plain, (start, length, step))
     shape = replaced(x.shape, axis, length)
     if length == 0:
@@ -205,6 +234,9 @@ def pad(
     low, high, interior = _shape(low), _shape(high), _shape(interior or [0] * x.rank)
     if all(amount == 0 for amount in (*low, *high, *interior)):
         return x
+    if channels.stay_last(x):
+        amounts = map(channels.in_last_order, (low, high, interior))
+        return channels.channels_first(pad(channels.channels_last(x), fill, *amounts))
     gaps = [0 if gap == 0 else gap * sizes.maximum(size - 1, 0) for gap, size in zip(interior, x.shape, strict=True)]
     result = TensorType(_shape(map(sum, zip(low, x.shape, gaps, high, strict=True))), x.dtype)
     operands = [x, hlo.as_value(fill, x.dtype)]

@@ -7,7 +7,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import channels, sizes
-from fxhlo_maps.hlo.builder import array_attribute, emit, listed
+from fxhlo_maps.hlo.builder import array_attribute, current, emit, listed
 from fxhlo_maps.hlo.dtypes import TensorType
 from fxhlo_maps.hlo.reductions import padding_attribute, window_count
 from fxhlo_maps.hlo.value import Value
@@ -83,9 +83,10 @@ def convolution(
     spread = [sizes.plain((size - 1) * gap + 1) for size, gap in zip(x.shape[2:], input_dilations)]
     space = list(map(window_count, spread, kernel.shape[2:], strides, padding, dilations))
     batch, outputs = sizes.floor_divide(x.shape[0], batch_groups), kernel.shape[0]
-    x = channels.channels_last(x)
+    layout = current().layout
+    x = x if layout == "nchw" else channels.channels_last(x)
     mixes_channels_only = groups == batch_groups == 1 and {*kernel.shape[2:], *input_dilations} == {1}
-    if mixes_channels_only and not any(map(any, padding)):
+    if mixes_channels_only and not any(map(any, padding)) and layout is None:
         for axis, (count, stride) in enumerate(zip(space, strides), 1):
             x = hlo.slice_axis(x, axis, 0, count, stride)
         pixels = hlo.reshape(x, [sizes.product(x.shape[:-1]), x.shape[-1]])
@@ -96,11 +97,15 @@ def convolution(
         if count == 1 and sizes.is_static((size, reach)):
             padding[axis] = (low, reach - low - size)  # IREE cannot compile a lone window that leaves input unread
     axes = "".join(f", {axis}" for axis in range(len(strides)))
+    image, shape = (f"b, f{axes}", (outputs, *space)) if layout == "nchw" else (f"b{axes}, f", (*space, outputs))
+    features = "o, i"
+    if layout and kernel.transposed_from and kernel.transposed_from[1] == [1, 0, *range(2, kernel.rank)]:
+        kernel, features = kernel.transposed_from[0], "i, o"
     result = emit(
         "convolution",
         [x, kernel],
-        TensorType((batch, *space, outputs), dtype or x.dtype),
-        dimension_numbers=f"#stablehlo.conv<[b{axes}, f]x[o, i{axes}]->[b{axes}, f]>",
+        TensorType((batch, *shape), dtype or x.dtype),
+        dimension_numbers=f"#stablehlo.conv<[{image}]x[{features}{axes}]->[{image}]>",
         window_strides=array_attribute(strides),
         padding=padding_attribute(padding),
         lhs_dilation=array_attribute(input_dilations),
@@ -109,7 +114,7 @@ def convolution(
         batch_group_count=f"{batch_groups} : i64",
         precision_config=_precision("conv", x.dtype),
     )
-    return channels.channels_first(result)
+    return result if layout == "nchw" else channels.channels_first(result)
 
 
 def triangular_solve(a: Value, b: Value, *, left: bool, lower: bool, unit_diagonal: bool = False) -> Value:

@@ -31,11 +31,15 @@ def reduce(
     if not axes:
         return list(values)
     shape = values[0].shape
-    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    order = list(range(len(shape)))
+    if channels.stay_last(*values):
+        order, values = channels.last_order(len(shape)), list(map(channels.channels_last, values))
+    kept = [axis for axis in order if axis not in axes]
     types = [TensorType(tuple(shape[axis] for axis in kept), value.dtype) for value in values]
     operands = [*values, *_identities(values, identities)]
     body = _combiner(values, combine)
-    results = emit_many("reduce", operands, types, [body], dimensions=array_attribute(sorted(axes)))
+    results = emit_many("reduce", operands, types, [body], dimensions=array_attribute(sorted(map(order.index, axes))))
+    results = [hlo.transpose(result, map(kept.index, sorted(kept))) for result in results]
     if not keepdim:
         return results
     return [hlo.reshape(result, [1 if axis in axes else size for axis, size in enumerate(shape)]) for result in results]
@@ -76,7 +80,7 @@ def reduce_window(
     rank = values[0].rank
     strides, dilations, padding = strides or [1] * rank, dilations or [1] * rank, padding or [(0, 0)] * rank
     if channels.any_channels_last(values):
-        lists = ([each[axis] for axis in channels.last_order(rank)] for each in (window, strides, padding, dilations))
+        lists = map(channels.in_last_order, (window, strides, padding, dilations))
         results = _reduce_window(list(map(channels.channels_last, values)), identities, combine, *lists)
         return list(map(channels.channels_first, results))
     return _reduce_window(values, identities, combine, window, strides, padding, dilations)

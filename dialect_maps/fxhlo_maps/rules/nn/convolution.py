@@ -103,13 +103,13 @@ def _static_or(exact: Size, enough: Size) -> Size:
 def _transposed(kernel: Value, groups: int) -> Value:
     """Mirror the kernel, and exchange inputs with outputs inside each group."""
     outputs, inputs, *space = kernel.shape
+    kernel, share = hlo.reverse(kernel, range(2, kernel.rank)), sizes.floor_divide(outputs, groups)
     if groups == 1:
-        kernel = hlo.swap_axes(kernel, 0, 1)
-    else:
-        share = sizes.floor_divide(outputs, groups)
-        grouped = hlo.reshape(kernel, [groups, share, inputs, *space])
-        kernel = hlo.reshape(hlo.swap_axes(grouped, 1, 2), [groups * inputs, share, *space])
-    return hlo.reverse(kernel, range(2, kernel.rank))
+        return hlo.swap_axes(kernel, 0, 1)
+    grouped = hlo.reshape(kernel, [groups, share, inputs, *space])
+    return hlo.reshape(
+        grouped if 1 in (share, inputs) else hlo.swap_axes(grouped, 1, 2), [groups * inputs, share, *space]
+    )
 
 
 @rule(aten.convolution, aten._convolution)

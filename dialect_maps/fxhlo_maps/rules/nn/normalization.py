@@ -7,6 +7,7 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.calling import Axis
 from fxhlo_maps.hlo import Size, TensorType, Value, sizes
+from fxhlo_maps.hlo.channels import channels_first, channels_last, in_last_order, stay_last
 from fxhlo_maps.registry import rule
 
 aten = torch.ops.aten
@@ -58,9 +59,14 @@ def layer_norm(x: Value, shape: list[Size], weight: Value | None, bias: Value | 
 def group_norm(
     x: Value, weight: Value | None, bias: Value | None, batch: Size, channels: Size, area: Size, groups: int, eps: float
 ) -> list[Value]:
-    grouped = hlo.reshape(x, [batch, groups, sizes.floor_divide(channels, groups) * area])
-    y, mean, scale = _standardized(grouped, [2], eps)
-    return [_affine(hlo.reshape(y, x.shape), weight, bias, 1), hlo.squeeze(mean, [2]), hlo.squeeze(scale, [2])]
+    share = sizes.floor_divide(channels, groups)
+    if stay_last(x):
+        y, mean, scale = _standardized(hlo.reshape(channels_last(x), [batch, area, groups, share]), [1, 3], eps)
+        y = channels_first(hlo.reshape(y, in_last_order(x.shape)))
+    else:
+        y, mean, scale = _standardized(hlo.reshape(x, [batch, groups, share * area]), [2], eps)
+    statistics = (hlo.reshape(each, [batch, groups]) for each in (mean, scale))
+    return [_affine(hlo.reshape(y, x.shape), weight, bias, 1), *statistics]
 
 
 @rule(aten._native_batch_norm_legit_no_training, widen="x")
