@@ -9,6 +9,7 @@ from fxhlo.lowering import lower
 from fxhlo.options import Options
 from fxhlo.options.lowerings import Lowerings
 from fxhlo.runtime import Runtime
+from fxhlo.transforms import finishing
 from fxhlo.transforms.checks import with_checks
 from fxhlo.transforms.narrowing import narrowed
 
@@ -23,4 +24,6 @@ def import_captured(captured: Captured, options: Options) -> Runtime:
     if options.bundle.narrow:
         lowered = narrowed(lowered, is_checked=options.checks is not False)
     lowered = with_checks(lowered, in_signature=bool(options.checks) or captured.is_partial)
+    lowered = finishing.folded(lowered, into_weights=options.weights == "constants")
+    lowered = finishing.legalized(lowered)
     return Runtime(replace(lowered, traced=(captured, options)), backend)

@@ -1,5 +1,10 @@
 module {
-  func.func @main(%arg0: tensor<2x3x4x5xf32> {fxhlo.name = "args_0", fxhlo.role = "input"}, %arg1: tensor<2x3x6x5xf32> {fxhlo.name = "args_1", fxhlo.role = "input"}) -> (tensor<2x3x4x6xf32> {fxhlo.name = "output", fxhlo.role = "output"}) {
+  func.func @main(
+    %arg0: tensor<2x3x4x5xf32> {fxhlo.name = "args_0", fxhlo.role = "input"},
+    %arg1: tensor<2x3x6x5xf32> {fxhlo.name = "args_1", fxhlo.role = "input"}
+  ) -> (
+    tensor<2x3x4x6xf32> {fxhlo.name = "output", fxhlo.role = "output"}
+  ) {
     %0 = stablehlo.dot_general %arg0, %arg1, batching_dims = [0, 1] x [0, 1], contracting_dims = [3] x [3], precision = [HIGHEST, HIGHEST] : (tensor<2x3x4x5xf32>, tensor<2x3x6x5xf32>) -> tensor<2x3x4x6xf32>
     return %0 : tensor<2x3x4x6xf32>
   }

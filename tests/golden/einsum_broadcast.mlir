@@ -1,5 +1,10 @@
 module {
-  func.func @main(%arg0: tensor<1x3x4xf32> {fxhlo.name = "args_0", fxhlo.role = "input"}, %arg1: tensor<5x1x2xf32> {fxhlo.name = "args_1", fxhlo.role = "input"}) -> (tensor<5x3x2xf32> {fxhlo.name = "output", fxhlo.role = "output"}) {
+  func.func @main(
+    %arg0: tensor<1x3x4xf32> {fxhlo.name = "args_0", fxhlo.role = "input"},
+    %arg1: tensor<5x1x2xf32> {fxhlo.name = "args_1", fxhlo.role = "input"}
+  ) -> (
+    tensor<5x3x2xf32> {fxhlo.name = "output", fxhlo.role = "output"}
+  ) {
     %cst = stablehlo.constant dense<0.000000e+00> : tensor<f32>
     %0 = stablehlo.reduce(%arg0 init: %cst) applies stablehlo.add across dimensions = [0] : (tensor<1x3x4xf32>, tensor<f32>) -> tensor<3x4xf32>
     %1 = stablehlo.reduce(%arg1 init: %cst) applies stablehlo.add across dimensions = [1] : (tensor<5x1x2xf32>, tensor<f32>) -> tensor<5x2xf32>

@@ -1,5 +1,10 @@
 module {
-  func.func @main(%arg0: tensor<?x1xf32> {fxhlo.name = "args_0", fxhlo.role = "input", fxhlo.shape = "[n, 1]"}, %arg1: tensor<?x?xf32> {fxhlo.name = "args_1", fxhlo.role = "input", fxhlo.shape = "[batch, width]"}) -> (tensor<?x?x?xf32> {fxhlo.name = "output", fxhlo.role = "output", fxhlo.shape = "[batch, n, width]"}) {
+  func.func @main(
+    %arg0: tensor<?x1xf32> {fxhlo.name = "args_0", fxhlo.role = "input", fxhlo.shape = "[n, 1]"},
+    %arg1: tensor<?x?xf32> {fxhlo.name = "args_1", fxhlo.role = "input", fxhlo.shape = "[batch, width]"}
+  ) -> (
+    tensor<?x?x?xf32> {fxhlo.name = "output", fxhlo.role = "output", fxhlo.shape = "[batch, n, width]"}
+  ) {
     %0 = stablehlo.get_dimension_size %arg1, dim = 0 : (tensor<?x?xf32>) -> tensor<i32>
     %1 = stablehlo.convert %0 : (tensor<i32>) -> tensor<i64>
     %2 = stablehlo.reshape %1 : (tensor<i64>) -> tensor<1xi64>

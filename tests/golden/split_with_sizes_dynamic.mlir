@@ -1,5 +1,11 @@
 module {
-  func.func @main(%arg0: tensor<?x?xf32> {fxhlo.name = "args_0", fxhlo.role = "input", fxhlo.shape = "[batch, length]"}) -> (tensor<?x2xf32> {fxhlo.name = "output.0", fxhlo.role = "output", fxhlo.shape = "[batch, 2]"}, tensor<?x?xf32> {fxhlo.name = "output.1", fxhlo.role = "output", fxhlo.shape = "[batch, length - 3]"}, tensor<?x1xf32> {fxhlo.name = "output.2", fxhlo.role = "output", fxhlo.shape = "[batch, 1]"}) {
+  func.func @main(
+    %arg0: tensor<?x?xf32> {fxhlo.name = "args_0", fxhlo.role = "input", fxhlo.shape = "[batch, length]"}
+  ) -> (
+    tensor<?x2xf32> {fxhlo.name = "output.0", fxhlo.role = "output", fxhlo.shape = "[batch, 2]"},
+    tensor<?x?xf32> {fxhlo.name = "output.1", fxhlo.role = "output", fxhlo.shape = "[batch, length - 3]"},
+    tensor<?x1xf32> {fxhlo.name = "output.2", fxhlo.role = "output", fxhlo.shape = "[batch, 1]"}
+  ) {
     %cst = stablehlo.constant dense<0.000000e+00> : tensor<f32>
     %c = stablehlo.constant dense<0> : tensor<2xi64>
     %c_0 = stablehlo.constant dense<0> : tensor<1xi64>

@@ -1,5 +1,9 @@
 module {
-  func.func @main(%arg0: tensor<2x?x?xf32> {fxhlo.name = "args_0", fxhlo.role = "input", fxhlo.shape = "[2, rows, columns]"}) -> (tensor<2x?x?xf32> {fxhlo.name = "output", fxhlo.role = "output", fxhlo.shape = "[2, rows, columns]"}) {
+  func.func @main(
+    %arg0: tensor<2x?x?xf32> {fxhlo.name = "args_0", fxhlo.role = "input", fxhlo.shape = "[2, rows, columns]"}
+  ) -> (
+    tensor<2x?x?xf32> {fxhlo.name = "output", fxhlo.role = "output", fxhlo.shape = "[2, rows, columns]"}
+  ) {
     %0 = stablehlo.get_dimension_size %arg0, dim = 1 : (tensor<2x?x?xf32>) -> tensor<i32>
     %1 = stablehlo.convert %0 : (tensor<i32>) -> tensor<i64>
     %2 = stablehlo.reshape %1 : (tensor<i64>) -> tensor<1xi64>

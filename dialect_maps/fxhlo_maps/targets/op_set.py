@@ -50,9 +50,12 @@ class OpSet(Mapping[str, frozenset[torch.dtype]]):
         return len(self._dtypes)
 
     def __repr__(self) -> str:
-        """As `ops=` takes it."""
-        listed = {name: None if len(its) == len(DTYPES) else sorted(map(dtype_name, its)) for name, its in self.items()}
-        return repr(listed if any(each is not None for each in listed.values()) else list(listed))
+        return repr(self.listed())
+
+    def listed(self) -> list[str] | dict[str, list[str] | None]:
+        """As `ops=` takes it, in plain strings."""
+        dtypes = {name: None if len(its) == len(DTYPES) else sorted(map(dtype_name, its)) for name, its in self.items()}
+        return dict(sorted(dtypes.items())) if any(dtypes.values()) else sorted(dtypes)
 
     def has(self, name: str, *dtypes: torch.dtype) -> bool:
         return name in self._dtypes and self._dtypes[name].issuperset(dtypes)

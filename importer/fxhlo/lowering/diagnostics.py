@@ -1,5 +1,6 @@
 """Gathers every node that cannot be lowered into one error."""
 
+import linecache
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,29 +29,43 @@ def describe(error: Exception) -> str:
     return "; ".join([text, *getattr(error, "__notes__", [])[:1]])
 
 
+def site_of(location: Any) -> Site:
+    """As much as an op's location tells."""
+    location, names = ir.Location.from_attr(location.attr, location.context), []  # a diagnostic's is of the base class
+    while isinstance(location, ir.NameLoc):  # the module path, then the node
+        location, names = location.child_loc, [location.name_str, *names]
+    site = Site(**dict(zip(("node", "module"), names)))
+    if not isinstance(location, ir.FileLineColLoc):
+        return site
+    file, line = location.filename, location.start_line
+    return site._replace(file=file, line=line, code=linecache.getline(file, line).strip())
+
+
 def source_of(location: Any) -> str:
     """The source line in an op's location, to end a message with."""
-    location = ir.Location.from_attr(location.attr, location.context)  # a diagnostic's comes as the base class
-    while isinstance(location, ir.NameLoc):
-        location = location.child_loc
-    return f" ({location.filename}:{location.start_line})" if isinstance(location, ir.FileLineColLoc) else ""
+    return f" ({source})" if (source := site_of(location).source) else ""
 
 
 def summary(diagnostics: Sequence[Diagnostic]) -> UnsupportedError:
     by_op: dict[str, list[Diagnostic]] = defaultdict(list)
     for diagnostic in diagnostics:
         by_op[diagnostic.site.op].append(diagnostic)
-    lines = [f"{_counted(len(by_op), 'op')} cannot be lowered to StableHLO:"]
+    lines = [f"{counted(len(by_op), 'op')} cannot be lowered to StableHLO:"]
     for op, group in by_op.items():
         reasons = list(dict.fromkeys(describe(diagnostic.error) for diagnostic in group))
-        lines.append(f"\n{op} ({_counted(len(group), 'node')}): {' | '.join(reasons[:_LOCATIONS_SHOWN])}")
-        locations = list(dict.fromkeys(_location(diagnostic.site) for diagnostic in group))
-        lines += locations[:_LOCATIONS_SHOWN]
-        if len(locations) > _LOCATIONS_SHOWN:
-            lines.append(f"  and {_counted(len(locations) - _LOCATIONS_SHOWN, 'more place')}")
+        lines.append(f"\n{op} ({counted(len(group), 'node')}): {' | '.join(reasons[:_LOCATIONS_SHOWN])}")
+        lines += places([diagnostic.site for diagnostic in group])
     error = UnsupportedError("\n".join([*lines, "", _ADVICE]))
     error.ops = tuple(by_op)
     return error
+
+
+def places(sites: Sequence[Site], shown: int = _LOCATIONS_SHOWN) -> list[str]:
+    """The first few, with as many different source lines among them as there are."""
+    firsts = {site.source: site for site in reversed(sites)}
+    locations = list(dict.fromkeys(map(_location, [*(x for x in sites if firsts[x.source] is x), *sites])))
+    more = len(locations) - shown
+    return locations[:shown] + [f"  and {counted(more, 'more place')}"] * (more > 0)
 
 
 def _location(site: Site) -> str:
@@ -60,5 +75,5 @@ def _location(site: Site) -> str:
     return f"{where}\n    {site.code}" if site.code else where
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

@@ -24,6 +24,7 @@ from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.hlo.builder import Builder, Site
 from fxhlo_maps.hlo.calls import remove_unused_composites
+from fxhlo_maps.targets import OpSet
 
 # A constant with more elements than this is an argument, so that the text stays readable.
 LARGEST_INLINE_CONSTANT = 256
@@ -39,12 +40,15 @@ class Lowered:
     weights: Weights
     traced: tuple[Captured, Options] | None = None  # what it was made from, until it is saved
     checks: Any = None  # a second module, which only our own calls run: see `checks.for_runtime`
+    ops: OpSet | None = None  # those that the consumer has
+    refusal: UnsupportedError | None = None  # why a dynamic module cannot be written in those
 
 
 def lower(captured: Captured, prepared: Prepared, lowerings: Lowerings) -> Lowered:
     with Builder().active() as builder:
         builder.examples = captured.facts.examples
         builder.narrow = lowerings.options.bundle.narrow
+        builder.layout = lowerings.options.layout
         builder.scope.is_checked = lowerings.options.checks is not False
         try:
             lowered = _Main(captured, lowerings, builder).build(prepared)
@@ -205,7 +209,7 @@ class _Main:
             [(value, row) for (_, value), row in zip(self.arguments, attributes.of_arguments(signature))],
             [(value, attributes.of_slot(slot)) for (_, value), slot in zip(self.results, results)],
         )
-        return Lowered(module, signature, self._weights(signature))
+        return Lowered(module, signature, self._weights(signature), ops=self.options.op_set)
 
     def _weights(self, signature: Signature) -> Weights:
         given = {source.name: source.example for source in self.sources if not source.is_input}

@@ -60,6 +60,7 @@ class Weights:
     tensors: Mapping[str, torch.Tensor]  # every parameter, buffer and constant, and the random state, as at import
     holders: Mapping[str, str]  # for each state_dict name, the tensor that holds it: tied names share one
     origins: Origins = field(default_factory=lambda: Origins({}))
+    unread: frozenset[str] = frozenset()  # neither arguments nor constants, so they may take any values
 
     def updated(self, tensors: Mapping[str, torch.Tensor]) -> "Weights":
         return replace(self, tensors={**self.tensors, **tensors})
@@ -68,7 +69,9 @@ class Weights:
         """Also following the weights of another trace of the same model."""
         ours, theirs = self.origins, other.origins
         tensors, entries = {**theirs.tensors, **ours.tensors}, {**theirs.entries, **ours.entries}
-        return replace(self, origins=replace(ours, tensors=tensors, entries=entries))
+        read = (self.tensors.keys() - self.unread) | (other.tensors.keys() - other.unread)
+        unread = (self.unread | other.unread) - read
+        return replace(self, origins=replace(ours, tensors=tensors, entries=entries), unread=unread)
 
 
 def find_origins(

@@ -9,6 +9,7 @@ import torch
 
 from fxhlo_maps import schemas
 from fxhlo_maps.calling import Rule
+from fxhlo_maps.hlo.dtypes import NARROWER
 from fxhlo_maps.schemas import Op
 from fxhlo_maps.targets import TARGETS, OpSet, Target
 from fxhlo_maps.targets.op_set import Ops
@@ -65,6 +66,14 @@ class Options:
     def bundle(self) -> Target:
         """The target, whether it was given by name, as itself or not at all."""
         return TARGETS[self.target] if isinstance(self.target, str) else self.target or _NO_TARGET
+
+    @property
+    def op_set(self) -> OpSet | None:
+        """Less the dtypes that the target lacks altogether."""
+        if self.ops is None:
+            return None
+        lacking = NARROWER.keys() if self.bundle.narrow else ()
+        return OpSet({name: kept for name, dtypes in OpSet(self.ops).items() if (kept := dtypes.difference(lacking))})
 
     def named_ops(self) -> set[Op]:
         """Every overload that an option or the target says something about."""

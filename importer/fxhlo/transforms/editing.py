@@ -15,6 +15,7 @@ from fxhlo.transforms.modules import operations_in, result_types, retype
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.hlo.builder import Builder, Scope, current, run_passes
+from fxhlo_maps.hlo.channels import pointwise
 
 # Takes an op and its operands. Gives what replaces its results, or None to leave it.
 Rewrite = Callable[..., Value | Sequence[Value] | None]
@@ -58,6 +59,11 @@ def dtype_of(handle: Any) -> torch.dtype:
 
 def dtype_in(kind: Any) -> torch.dtype:
     return _DTYPES[str(kind.element_type)]
+
+
+def has_dtype(kind: Any) -> bool:
+    """False for a quantised type."""
+    return str(kind.element_type) in _DTYPES
 
 
 def result_dtypes(module: Any) -> list[torch.dtype]:
@@ -158,6 +164,25 @@ def replayed(region: Any, *arguments: Value) -> list[Value]:
     return operands(end)
 
 
+def lifted(region: Any, *arguments: Value) -> list[Value]:
+    """As `replayed`, but element by element over whole tensors."""
+    *body, end = region.blocks[0].operations
+    copies = dict(zip(region.blocks[0].arguments, arguments, strict=True))
+
+    def operands(operation: Any) -> list[Value]:
+        return [copies[each] if each in copies else value(each) for each in operation.operands]
+
+    for operation in (each.operation for each in body):
+        name, settings = operation.name.removeprefix("stablehlo."), operation.attributes
+        inputs, dtype = hlo.broadcast_together(*operands(operation)), dtype_of(operation.result)
+        if all(each.rank == 0 for each in inputs):
+            (copies[operation.result],) = copy_of(operation, inputs)
+        else:
+            copies[operation.result] = pointwise(name, inputs, dtype, **{key: settings[key] for key in settings})
+    shape = hlo.broadcast_shapes(*(each.shape for each in arguments))
+    return [hlo.broadcast_to(each, shape) for each in operands(end)]
+
+
 def folds_by(operation: Any, name: str) -> bool:
     """Whether the body of a `reduce` or its kin is this one op."""
     return [each.name for each in operation.regions[0].blocks[0].operations][:-1] == [f"stablehlo.{name}"]
@@ -185,7 +210,7 @@ def constant_values(handle: Any) -> np.ndarray | None:
     elements = ir.DenseElementsAttr(source.attributes["value"])
     if dtype_of(handle).itemsize < 4 and dtype_of(handle).is_floating_point:  # which have no buffer interface
         return np.array(elements.get_splat_value().value) if elements.is_splat else None
-    return np.asarray(elements)
+    return np.asarray(np.asarray(elements).flat[:1] if elements.is_splat else elements)
 
 
 def is_outside_reductions(operation: Any) -> bool:

@@ -43,14 +43,14 @@ def triangular_solve(operation: Any, a: Value, b: Value) -> Value:
     return x if left else mx.transposed(x)
 
 
-def fft(operation: Any, x: Value) -> Value:
-    """By real matrix products in float64, which keeps the accuracy that libraries have."""
+def fft(operation: Any, x: Value, dtype: torch.dtype = torch.float64) -> Value:
+    """By real matrix products in this dtype."""
     kind, lengths = stablehlo.FftTypeAttr(operation.attributes["fft_type"]).value, [*operation.attributes["fft_length"]]
     result = editing.value(operation.result)
     if 0 in x.shape or 0 in result.shape:
         return hlo.full_like(result, 0)
     last, is_inverse = x.rank - 1, kind.startswith("I")
-    real, imaginary = hlo.real(x).to(torch.float64), hlo.imag(x).to(torch.float64)
+    real, imaginary = hlo.real(x).to(dtype), hlo.imag(x).to(dtype)
     imaginary = -imaginary if is_inverse else imaginary  # the inverse is the conjugate of the conjugate's transform
     for axis, length in enumerate(lengths, x.rank - len(lengths)):
         if kind == "IRFFT" and axis == last:

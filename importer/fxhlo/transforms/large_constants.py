@@ -1,5 +1,6 @@
 """Gives a module the large constants that it only names: see `lowering.constants`."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -19,8 +20,14 @@ from fxhlo_maps.hlo import TensorType
 def named_in(module: Any) -> dict[Any, str]:
     """The ops that stand for constants, each with the name of its tensor."""
     calls = operations_in(module.operation, "stablehlo.custom_call")
-    ours = [call for call in calls if call.attributes["call_target_name"].value == constants.LARGE_CONSTANT]
-    return {call: call.attributes["backend_config"]["name"].value for call in ours}
+    return {call: name for call in calls if (name := name_of(call))}
+
+
+def name_of(operation: Any) -> str | None:
+    """Of the tensor that this op stands for, if it does."""
+    given = operation.attributes
+    is_ours = "call_target_name" in given and given["call_target_name"].value == constants.LARGE_CONSTANT
+    return given["backend_config"]["name"].value if is_ours else None
 
 
 def op_counts(module: Any) -> Counter[str]:
@@ -33,7 +40,13 @@ def op_counts(module: Any) -> Counter[str]:
 
 def dumped(lowered: Lowered) -> Any:
     """The module as users and their compilers get it."""
+    require_its_ops(lowered)
     return written_out(lowered.template, lowered.weights.tensors)
+
+
+def require_its_ops(lowered: Lowered) -> None:
+    if lowered.refusal is not None:
+        raise copy.copy(lowered.refusal)
 
 
 def written_out(module: Any, tensors: Mapping[str, torch.Tensor]) -> Any:

@@ -61,15 +61,17 @@ def _gathered(gather: Any) -> Bounds | None:
 
 
 def _spacing(positions: Any) -> tuple[int, int] | None:
-    """The start and the stride, if the positions are `iota * stride + start`."""
-    if (total := _made_by(positions, "add")) and (product := _made_by(total.operands[0], "multiply")):
-        start, stride = _splat(total.operands[1]), _splat(product.operands[1])
-        if _made_by(product.operands[0], "iota") and start is not None and stride is not None:
-            return start, stride
-    return None
+    """The start and the stride, if the positions are `iota * stride + start`. Folding drops `* 1` and `+ 0`."""
+    start, stride = 0, 1
+    if total := _made_by(positions, "add"):
+        positions, start = total.operands[0], _splat(total.operands[1])
+    if product := _made_by(positions, "multiply"):
+        positions, stride = product.operands[0], _splat(product.operands[1])
+    is_spaced = _made_by(positions, "iota") and start is not None and stride is not None
+    return (start, stride) if is_spaced else None
 
 
-def _splat(value: Any) -> int | None:
+def _splat(value: Any) -> Any:
     if spread := _made_by(value, "broadcast_in_dim"):
         value = spread.operands[0]
     constant = _made_by(value, "constant")
