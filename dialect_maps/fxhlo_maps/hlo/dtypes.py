@@ -12,6 +12,8 @@ from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo.sizes import Shape
 
 _FORMS: dict[torch.dtype, tuple[str, Any]] = {
+    # Torch only stores and reinterprets these pairs. They come first, so that a byte of a module is read as uint8.
+    torch.float4_e2m1fn_x2: ("ui8", np.uint8),
     torch.bool: ("i1", np.bool_),
     torch.int8: ("i8", np.int8),
     torch.int16: ("i16", np.int16),
@@ -25,6 +27,7 @@ _FORMS: dict[torch.dtype, tuple[str, Any]] = {
     torch.float8_e4m3fnuz: ("f8E4M3FNUZ", ml_dtypes.float8_e4m3fnuz),
     torch.float8_e5m2: ("f8E5M2", ml_dtypes.float8_e5m2),
     torch.float8_e5m2fnuz: ("f8E5M2FNUZ", ml_dtypes.float8_e5m2fnuz),
+    torch.float8_e8m0fnu: ("f8E8M0FNU", ml_dtypes.float8_e8m0fnu),
     torch.bfloat16: ("bf16", ml_dtypes.bfloat16),
     torch.float16: ("f16", np.float16),
     torch.float32: ("f32", np.float32),
@@ -99,7 +102,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A tensor holding a copy of the array, bfloat16 and float8 included."""
-    dtype = next((dtype for dtype, (_, kind) in _FORMS.items() if array.dtype == kind), None)
+    dtype = next((dtype for dtype, (_, kind) in reversed(_FORMS.items()) if array.dtype == kind), None)
     if dtype is None:
         raise UnsupportedError(f"torch has no dtype for {array.dtype}")
     array = np.array(array, order="C")

@@ -142,6 +142,7 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 
 # This type has no infinity. StableHLO overflows to NaN, as torch once did.
 _FLOAT8_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+_EXPONENT = torch.float8_e8m0fnu  # a microscaling block's scale: the exponent of a float32, and nothing else
 
 
 def convert(x: Value, dtype: torch.dtype, in_range: bool = False) -> Value:
@@ -150,6 +151,8 @@ def convert(x: Value, dtype: torch.dtype, in_range: bool = False) -> Value:
         return x
     if x.dtype.is_complex and not dtype.is_complex:
         return x != 0 if dtype == torch.bool else convert(real(x), dtype)
+    if _EXPONENT in (x.dtype, dtype):
+        return _to_exponent(convert(x, torch.float32)) if dtype == _EXPONENT else _from_exponent(x, dtype)
     if x.dtype == torch.bool and dtype.is_floating_point:
         # XLA turns a product with a converted bool into a select, and so 0 * NaN into 0.
         return select(x, hlo.as_value(1, dtype), 0)
@@ -160,6 +163,21 @@ def convert(x: Value, dtype: torch.dtype, in_range: bool = False) -> Value:
     if dtype.is_complex and not x.dtype.is_complex:
         return complex(convert(x, dtype.to_real()), 0)
     return pointwise("convert", [x], dtype)
+
+
+def _to_exponent(x: Value) -> Value:
+    """Eager drops the sign, and rounds a tie up unless the float is subnormal."""
+    bits = bitcast(x, torch.int32) & 0x7FFFFFFF
+    exponent = select(bits == 0x400000, 0, (minimum(bits, 0x7F800000) + 0x400000) >> 23)
+    return bitcast(convert(exponent, torch.uint8), _EXPONENT)
+
+
+def _from_exponent(x: Value, dtype: torch.dtype) -> Value:
+    exponent = convert(bitcast(x, torch.uint8), torch.int32)
+    if dtype == torch.float64:  # in which the least is no subnormal number
+        return select(exponent == 255, float("nan"), bitcast(convert(exponent + 896, torch.int64) << 52, dtype))
+    bits = select((exponent == 0) | (exponent == 255), (exponent << 23) | 0x400000, exponent << 23)
+    return convert(bitcast(bits, torch.float32), dtype)
 
 
 def _to_integer(x: Value, dtype: torch.dtype) -> Value:

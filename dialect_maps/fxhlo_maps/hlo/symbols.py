@@ -262,6 +262,7 @@ _OTHER_FORMULAS: dict[str, Callable[..., Value]] = {
     "FloorToInt": lambda a: hlo.floor(_float(a)).to(torch.int64),
     "CeilToInt": lambda a: hlo.ceil(_float(a)).to(torch.int64),
     "RoundToInt": lambda a: hlo.round_half_even(_float(a)).to(torch.int64),
+    "RoundDecimal": lambda a, n: hlo.round_half_even(_float(a) * (unit := hlo.power(10.0, _float(n)))) / unit,
     "log2": lambda a: hlo.log2(_float(a)),
     **{
         name: lambda a, name=name: getattr(hlo, name)(_float(a))

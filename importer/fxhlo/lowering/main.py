@@ -144,7 +144,7 @@ class _Main:
 
     def _output(self, name: str, output: Any) -> None:
         if isinstance(output, Value):
-            self.results.append((Slot(name, Role.OUTPUT, output.dtype, output.shape), output))
+            self.results.append((Slot(name, Role.OUTPUT, _result_dtype(name, output), output.shape), output))
         elif sizes.is_symbolic(output):
             value = hlo.as_value(output, _NUMBER_DTYPES[number_type(output)])
             self.results.append((Slot(name, Role.OUTPUT, value.dtype, (), number=output), value))
@@ -154,7 +154,7 @@ class _Main:
     def _update(self, name: str, value: Value, is_state: bool) -> None:
         if is_state:
             self.state[name] = len(self.results)
-        self.results.append((Slot(name, Role.UPDATE, value.dtype, value.shape, replaces=name), value))
+        self.results.append((Slot(name, Role.UPDATE, _result_dtype(name, value), value.shape, replaces=name), value))
 
     def _add_random_state(self) -> None:
         if (state := self.builder.random_state) is not None:
@@ -219,3 +219,9 @@ class _Main:
         followed = [] if self.options.weights == "constants" else [name for name in given if name not in self.state]
         holders = self.captured.holders
         return Weights(tensors | self.baked, holders, find_origins(self.captured.model, given, holders, followed))
+
+
+def _result_dtype(name: str, value: Value) -> torch.dtype:
+    if value.dtype is torch.float4_e2m1fn_x2:
+        raise UnsupportedError(f"{name} holds pairs of float4, which a module gives only as bytes; view it as uint8")
+    return value.dtype
