@@ -1,0 +1,62 @@
+"""Ops that torch's own code ties to the example's sizes. One module holds for all."""
+
+import pytest
+import torch
+from torch.export import Dim
+from torch.nn import functional
+
+import fxhlo
+from support import assert_same, first_trace
+
+WINDOW = torch.hann_window(16)
+
+
+def resynthesised(x, length):
+    return torch.istft(torch.stft(x, 16, 4, window=WINDOW, return_complex=True), 16, 4, window=WINDOW, length=length)
+
+
+def losses(x):
+    x = x if x.sum() > 0 else -x
+    return functional.cross_entropy(x, x.argmin(1), reduction="none")
+
+
+# Each has the sizes of the first axis that it is called with.
+FORMS = {
+    "istft to the input's length": (lambda x: resynthesised(x.T, x.shape[0]), (64, 41)),
+    "istft to a length that may be beyond the frames": (lambda x: resynthesised(x.T, 52), (64, 41)),
+    "kron": (lambda x: (torch.kron(x, x[0]), x.kron(x)), (3, 2, 1)),
+    "roll": (lambda x: (x.roll(1, 0), x.roll(-7), x[x > 0.5].roll(2, 0)), (3, 1, 0)),
+    "unique": (lambda x: x.round().unique(return_inverse=True, return_counts=True), (3, 1, 0)),
+    "gather": (lambda x: (x.gather(0, x.argsort(0)), x.gather(1, x.argsort(1))), (3, 1, 0)),
+    "pad_sequence": (lambda x: torch.nn.utils.rnn.pad_sequence([x, x[x[:, 0] > 0], x[:1]], True, 7, "left"), (3, 5)),
+    "cross_entropy": (losses, (3, 5)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The length of signal")
+@pytest.mark.parametrize("name", FORMS)
+def test_every_size(name):
+    function, sizes = FORMS[name]
+    program = first_trace(fxhlo.export(function, (torch.randn(sizes[0], 2),), dynamic_shapes=({0: "n"},)))
+    for x in (torch.randn(size, 2) for size in sizes):
+        assert_same(program(x), function(x), rtol=1e-4, atol=1e-4)
+
+
+def test_three_rows_for_one_item():
+    def rows(x):
+        return x.view(-1, 3).sum(1) / (2 if x.shape[0] > 3 and x.dim() > 1 else 1)
+
+    shapes = ({0: 3 * Dim("n", min=1)},)
+    program = first_trace(fxhlo.export(lambda x: x.view(-1, 3).sum(1), (torch.ones(6),), dynamic_shapes=shapes))
+    assert program(torch.ones(3)).tolist() == [3]
+    assert fxhlo.export(rows, (torch.ones(6, 1),), dynamic_shapes=shapes)(torch.ones(3, 1)).tolist() == [3]
+
+
+def test_a_mask_larger_than_its_input():
+    class Select(torch.nn.Module):
+        def forward(self, x, mask):
+            return torch.masked_select(x, mask)
+
+    args = torch.randn(4, 1, 4), torch.rand(4, 4) > 0.1
+    for program in (fxhlo.export(Select(), args), fxhlo.import_program(torch.export.export(Select(), args))):
+        assert_same(first_trace(program)(*args), Select()(*args))
