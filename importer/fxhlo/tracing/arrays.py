@@ -20,11 +20,14 @@ from fxhlo.adapters.patching import assigned, intercepted
 from fxhlo.capture import locations
 from fxhlo.capture.graphs import leaves, type_of
 from fxhlo.tracing.joining import NUMBERS
+from fxhlo.tracing.plan import Site
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
 
 MAKERS = (np.array, np.asarray)  # which hand no call over to their arguments
+# In a plan, this has `np.zeros` and its kin give arrays that can take a tensor's values.
+_BLANK_ARRAYS = Site("numbers", "numpy")
 _OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -124,6 +127,9 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         paths, recorder = self._paths, self._paths.recorder
         if not recorder.is_fixed(self.tensor):
             paths.keep_symbolic()
+            if _BLANK_ARRAYS not in paths.plan.sites | paths.plan.dropped:
+                paths.plan.with_numbers.add(_BLANK_ARRAYS)
+                paths.plan.add(_BLANK_ARRAYS)
             raise UnsupportedError("it needs a tensor's values as a real NumPy array. Use the same function of torch")
         fixed = recorder.once("array", lambda: paths.constants.value(recorder.reference(self.tensor)))
         with tracing.in_eager():
@@ -149,6 +155,12 @@ def allowed(paths: Questions) -> Iterator[None]:
             return made(paths, original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    def blank(original: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(2)
+        if caller.f_globals["__name__"].startswith("numpy") or not locations.is_users_file(caller.f_code.co_filename):
+            return original(*args, **kwargs)
+        return Array(torch.tensor(original(*args, **kwargs)), paths)
+
     def ufunc(number: Any, *args: Any, **kwargs: Any) -> Any:
         return _on_symbols(paths, *args, **kwargs)
 
@@ -160,6 +172,8 @@ def allowed(paths: Questions) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for maker in MAKERS:
             undo.enter_context(intercepted(np, maker.__name__, make))
+        for name in ("zeros", "ones", "empty", "full", "eye") if _BLANK_ARRAYS in paths.plan.sites else ():
+            undo.enter_context(intercepted(np, name, blank))
         for kind in internals.SYMBOLIC:
             undo.enter_context(assigned(kind, "__array_ufunc__", ufunc))
         undo.enter_context(intercepted(internals.FakeTensor, "new_tensor", new_tensor))

@@ -1,6 +1,7 @@
 """Sparse matrices, as their rows, columns and values. A product with one is a gather and a scattered sum."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxhlo.adapters.patching import intercepted
+from fxhlo.adapters.torch_internals import FakeTensor
 from fxhlo_maps.errors import UnsupportedError
 
 
@@ -93,8 +95,24 @@ def parts_of(matrix: Tensor) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    with intercepted(torch, "sparse_coo_tensor", _from_coordinates):
+    with (
+        intercepted(torch, "sparse_coo_tensor", _from_coordinates),
+        intercepted(FakeTensor, "to_sparse", _from_dense),
+        intercepted(FakeTensor, "to_sparse_csr", functools.partial(_from_dense, layout=torch.sparse_csr)),
+    ):
         yield
+
+
+def constructed(_: Any, kind: Any, indices: Any, values: Any, size: Any = None) -> Sparse:
+    """For `torch.sparse.FloatTensor` and its kin."""
+    return _from_coordinates(None, indices, values, size, dtype=kind.dtype)
+
+
+def _from_dense(_: Any, x: Tensor, *, layout: torch.layout = torch.sparse_coo) -> Sparse:
+    if x.dim() != 2:
+        raise UnsupportedError("a sparse tensor can be imported only as a matrix")
+    rows, columns = x.nonzero().unbind(1)
+    return Sparse(rows, columns, x[rows, columns], x.shape, layout)
 
 
 def _from_coordinates(
