@@ -36,9 +36,11 @@ def _definite(n: int = 256) -> Tensor:
     return (x := randn(n, n)) @ x.T / n + torch.eye(n)
 
 
-def _image_model(name: str, **settings: Any) -> tuple[Any, ...]:
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **settings))
-    return FirstOutput(model.eval()), randn(2, 3, 224, 224)
+def _image_model(name: str) -> tuple[Any, ...]:
+    """With the statistics of its input in its batch norms, or else its activations would dwindle to nothing."""
+    model, x = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name)), randn(2, 3, 224, 224)
+    torch.optim.swa_utils.update_bn([x], model)
+    return FirstOutput(model.eval()), x
 
 
 CASES: dict[str, Case] = {
@@ -60,7 +62,7 @@ CASES: dict[str, Case] = {
     "Conv3d(32, 32, 3)": lambda: (nn.Conv3d(32, 32, 3), randn(1, 32, 16, 32, 32)),
     "ConvTranspose2d(128, 64, 4, stride=2)": lambda: (nn.ConvTranspose2d(128, 64, 4, 2), randn(2, 128, 32, 32)),
     "ConvTranspose3d(64, 32, 4, stride=2)": lambda: (nn.ConvTranspose3d(64, 32, 4, 2), randn(1, 64, 8, 16, 16)),
-    "MobileNetV2": lambda: _image_model("mobilenet_v2", initializer_range=0.2),
+    "MobileNetV2": lambda: _image_model("mobilenet_v2"),
     "ConvNeXt-T": lambda: _image_model("convnext"),
     "max_pool2d": lambda: (nn.MaxPool2d(3, 2, 1), randn(2, 64, 112, 112)),
     "avg_pool2d": lambda: (nn.AvgPool2d(2), randn(2, 64, 112, 112)),

@@ -69,6 +69,9 @@ def check(
             for capture_again in () if gradients or is_exported or bounded else (capture_model, capture_one_path):
                 if checker.is_untraced(*call):
                     declared()(*call)
+                    checker.notes.append(
+                        f"The module did not hold for call {index + 1}, so the model was traced again."
+                    )
                     checker.use(
                         capture_again(model, *checker.signature.structure.as_example(*call), dynamic_shapes, settings),
                         settings,

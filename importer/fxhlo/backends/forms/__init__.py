@@ -12,7 +12,7 @@ from fxhlo_maps.hlo.builder import run_passes
 
 def before_rounding(module: Any) -> None:
     """Those that read floats as bits, and so need no help to keep subnormal numbers."""
-    _rewrite(module, {"sort": sorting.sort})
+    _rewrite(module, {"sort": sorting.sort, "reduce": sorting.extreme})
 
 
 def after_rounding(module: Any) -> None:

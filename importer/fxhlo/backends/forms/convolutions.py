@@ -1,5 +1,6 @@
-"""Convolutions that XLA would compute a channel at a time, or together with the zeros between their inputs."""
+"""Convolutions for which XLA has only a slow kernel: depthwise ones, and those in three dimensions."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from fxhlo_maps.hlo import Value, channels
 from fxhlo_maps.targets import cpu
 
 _FEWEST_RESULTS = 2**12
-_MOST_PHASES = 64
+_MOST_PHASES, _MOST_PLANES = 64, 32  # each is a convolution to compile
 
 
 def convolution(op: Any, x: Value, kernel: Value) -> Value | None:
@@ -38,11 +39,28 @@ def convolution(op: Any, x: Value, kernel: Value) -> Value | None:
     if cpu.is_depthwise(kernel, groups):
         spread = hlo.pad(channels.channels_last(x), 0, *[[0] * x.rank] * 2, [0, *(gap - 1 for gap in spacings), 0])
         total = cpu.shifted_products(channels.channels_first(spread), kernel, None, strides, padding, dilations, shape)
-    elif x.rank > 4 and {*strides, *dilations} == {1} and 1 < math.prod(spacings) <= _MOST_PHASES:
+    elif x.rank == 5 and {*strides, *dilations} == {1} and 1 < math.prod(spacings) <= _MOST_PHASES:
         total = _by_phases(x, kernel, spacings, [low for low, _ in padding], groups, shape)
+    elif x.rank == 5 and {*spacings} == {1} and kernel.shape[2] <= _MOST_PLANES:
+        total = _by_planes(x, kernel, strides, padding, dilations, groups)
     else:
         return None
     return hlo.transpose(total, np.argsort(order).tolist()).to(editing.dtype_of(op.result))
+
+
+def _by_planes(
+    x: Value, kernel: Value, strides: list[int], padding: Sequence[Any], dilations: list[int], groups: int
+) -> Value:
+    """A sum of convolutions in two dimensions, one for each plane of the kernel. The input's planes are their batch."""
+    x, planes = hlo.pad_axis(channels.channels_last(x), 0, 1, *padding[0]), []
+    depth = hlo.window_count(x.shape[1], kernel.shape[2], strides[0], (0, 0), dilations[0])
+    for plane in range(kernel.shape[2]):
+        images = hlo.slice_axis(x, 1, plane * dilations[0], depth, strides[0])
+        images = channels.channels_first(hlo.reshape(images, [x.shape[0] * depth, *x.shape[2:]]))
+        taps, dtype = hlo.select_index(kernel, 2, plane), hlo.widened(x.dtype)
+        planes.append(hlo.convolution(images, taps, strides[1:], padding[1:], dilations[1:], None, groups, dtype))
+    total = channels.channels_last(functools.reduce(hlo.add, planes))
+    return channels.channels_first(hlo.reshape(total, [x.shape[0], depth, *total.shape[1:]]))
 
 
 def _by_phases(
@@ -61,7 +79,7 @@ def _by_phases(
         if 0 in taps.shape:
             phases.append(hlo.full([shape[0], *counts, shape[1]], 0, dtype))
         else:
-            phases.append(channels.channels_last(hlo.convolution(x, taps, ones, padding, ones, None, groups, dtype)))
+            phases.append(channels.channels_last(_by_planes(x, taps, ones, padding, ones, groups)))
     rank = len(counts)
     woven = hlo.reshape(hlo.stack(phases, rank + 1), [shape[0], *counts, *spacings, shape[1]])
     woven = hlo.transpose(woven, [0, *(at for axis in range(1, rank + 1) for at in (axis, axis + rank)), 2 * rank + 1])

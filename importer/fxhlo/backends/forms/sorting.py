@@ -1,6 +1,6 @@
-"""XLA's sort calls a function for each comparison. These forms compare integers, and sort no more than is read."""
+"""XLA's sort calls a function for each comparison. These forms compare integers, and order no more than is read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +11,20 @@ from fxhlo.transforms.editing import producer
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.hlo.builder import current, emit_many, string_attribute
-from fxhlo_maps.rules.reductions import sorting
+from fxhlo_maps.rules.reductions import over_axes, sorting
 
 _SHORTEST = 256
+_INDEX_BITS = 2**32 - 1
 _LARGEST_SHARE_OF_TOP = 8  # a heap for more than an eighth of a row costs as much as a sort
 
 
 def sort(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
     """For the sort that torch's ops are lowered to, which gives the values and their indices."""
     axis = op.attributes["dimension"].value
-    if x.shape[axis] < _SHORTEST or 0 in x.shape or (descending := _direction(op, x, others, axis)) is None:
+    if x.shape[axis] < _SHORTEST or 0 in x.shape:
+        return None
+    descending = _direction(op, x, others, axis, lambda descending: sorting.sort(x, axis, descending))
+    if descending is None:
         return None
     users = [use.owner.operation for result in op.results for use in result.uses]
     keys = _keys(x, descending) if x.dtype.itemsize <= 4 else None
@@ -43,25 +47,43 @@ def sort(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
         return [hlo.reverse(_ascending(x, axis), [axis] * descending), *others]
     if keys is None:
         return None
-    return picked(_ascending(keys.to(torch.int64) << 32 | hlo.iota(x.shape, axis), axis) & 2**32 - 1)
+    return picked(_ascending(_with_indices(keys, axis), axis) & _INDEX_BITS)
 
 
-def _direction(op: Any, x: Value, others: Sequence[Value], axis: int) -> bool | None:
-    """Whether it descends, found by lowering both sorts again. None for any other sort."""
+def extreme(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
+    """For the reduction that gives the greatest or the least value of each row, and its first index."""
+    axis, *more = op.attributes["dimensions"] if len(others) == 3 else [None, None]
+    if more or x.shape[axis] < _SHORTEST or 0 in x.shape or x.dtype.itemsize > 4:
+        return None
+    rules = over_axes.smallest_with_index, over_axes.largest_with_index
+    is_largest = _direction(op, x, others[:1], axis, lambda largest: rules[largest](x, axis, False))
+    if is_largest is None:
+        return None
+    keys = _keys(x, descending=is_largest)
+    if x.dtype.is_floating_point and not is_largest:  # NaN wins here too
+        keys = hlo.select(keys == torch.iinfo(hlo.SIGNED_OF_WIDTH[x.dtype.itemsize]).max, -(2**31), keys)
+    index = hlo.reduce_min(_with_indices(keys, axis), [axis], keepdim=True) & _INDEX_BITS
+    return [hlo.squeeze(each, [axis]) for each in (hlo.take_along(x, index, axis), index.to(others[0].dtype))]
+
+
+def _direction(op: Any, x: Value, others: Sequence[Value], axis: int, lower: Callable[[bool], Any]) -> bool | None:
+    """Whether the op puts the greatest first, found by lowering both kinds again. None if it is neither."""
     source = producer(others[0].handle) if len(others) == 1 else None
     if source is None or source.name != "stablehlo.iota" or source.attributes["iota_dimension"].value != axis:
         return None
     if x.dtype.is_complex or x.dtype == torch.bool or (x.dtype.is_floating_point and x.dtype.itemsize == 1):
         return None
-    for descending in (False, True):
-        if _order_of(sorting.sort(x, axis, descending)[0].handle.owner.operation) == _order_of(op):
-            return descending if editing.flag(op, "is_stable") else None
-    return None
+    matches = (each for each in (False, True) if _order_of(lower(each)[0].handle.owner.operation) == _order_of(op))
+    return next(matches, None)
 
 
-def _order_of(sort: Any) -> list[Any]:
+def _with_indices(keys: Value, axis: int) -> Value:
+    return keys.to(torch.int64) << 32 | hlo.iota(keys.shape, axis)
+
+
+def _order_of(op: Any) -> list[Any]:
     """The comparison, as what each of its ops does to which values."""
-    block = sort.regions[0].blocks[0]
+    block = op.regions[0].blocks[0]
     values = [*block.arguments, *(result for each in block.operations for result in each.results)]
     return [
         (

@@ -33,7 +33,7 @@ class Walk:
                 self._branches(op)
             elif op.name == "stablehlo.while":
                 self._loop(op)
-            elif any(x in self._tensors.padded for x in op.operands) or not all(map(_is_static, op.results)):
+            elif self._is_dynamic(op):
                 with at(op):
                     self._replace(op)
             for result in op.results if self._watchers else ():
@@ -47,6 +47,11 @@ class Walk:
                 old.replace_all_uses_with(new.value.handle)
         for op, _ in self._replaced:
             op.erase()
+
+    def _is_dynamic(self, op: Any) -> bool:
+        """A crop can have dynamic amounts between two static shapes."""
+        has_padding = any(x in self._tensors.padded for x in op.operands) or not all(map(_is_static, op.results))
+        return has_padding or op.name == "stablehlo.dynamic_pad"
 
     def _replace(self, op: Any) -> None:
         try:

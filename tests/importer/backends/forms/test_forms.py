@@ -59,6 +59,13 @@ def test_one_element_is_selected_without_a_sort(dtype):
     assert " sort(" not in program.compiled_text(x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+def test_extremes(dtype):
+    x = awkward(dtype, 4, 300)
+    x[3] = x[3].abs().nan_to_num(posinf=1)
+    assert_form(lambda x: (x.max(1), x.min(1, keepdim=True), x.argmin()), (x,), lacks=["f64"], rtol=0, atol=0)
+
+
 def rebuilt(a):
     (u, s, vh), (w, v), (q, r) = linalg.svd(a, full_matrices=False), linalg.eigh(a @ a.mH), linalg.qr(a)
     return u * s[..., None, :] @ vh, s, linalg.svdvals(a.mT), v * w[..., None, :] @ v.mH, w, q, r
@@ -115,3 +122,8 @@ def test_depthwise_convolutions(layer, shape):
 @pytest.mark.parametrize("settings", [(4, 2, 0, 0, 1), ((3, 1, 2), (2, 2, 3), (1, 0, 1), (1, 0, 2), 2)], ids=str)
 def test_transposed_convolutions_in_three_dimensions(settings):
     assert_form(nn.ConvTranspose3d(4, 6, *settings), (torch.randn(2, 4, 4, 5, 6),), lacks=["lhs_dilate"])
+
+
+def test_convolutions_in_three_dimensions():
+    layer = nn.Conv3d(4, 6, (3, 2, 1), (2, 1, 2), (2, 1, 0), (2, 1, 1), groups=2)
+    assert_form(layer, (torch.randn(2, 4, 13, 9, 12),), lacks=["b012f"])

@@ -89,6 +89,7 @@ PROGRAMS = {
         F.pad(x.mT, (2, 2), "reflect"),
         F.pad(x, (0, 0, x.shape[0], -1)),
     ),
+    "crops": lambda x: KERNEL.view(3, 16)[:, -x.shape[0] - 2 : -x.shape[0]],
     "integers": lambda x: (7 // (x.long().abs() + 1), x.shape[0] * x.shape[1], x.view(torch.int16)[..., 1::2]),
     "scatters": scatters,
     "triangular": triangular,
