@@ -10,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 from fxhlo_tools.sources import hub, hub_location  # noqa: E402
 from fxhlo_tools.terminal import Terminal  # noqa: E402
+from support import assert_matches_eager  # noqa: E402
 
 ENCODER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = ENCODER | {"vocab_size": 50}
@@ -180,3 +181,14 @@ def test_pretrained(fxhlo_command, name, flags):
     result = fxhlo_command("check", f"hf:{name}", *flags)
     print(result.out)
     assert (result.status, result.err) == (0, "")
+
+
+def test_an_output_keeps_the_order_in_which_the_model_filled_it():
+    def model(x):
+        output = transformers.modeling_outputs.BaseModelOutputWithPooling(
+            last_hidden_state=x + 1, hidden_states=(x * 2,)
+        )
+        output.pooler_output = x.sum()
+        return [output]
+
+    assert_matches_eager(model, (torch.rand(3),))

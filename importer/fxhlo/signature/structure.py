@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -78,9 +79,34 @@ class Structure:
 
     @property
     def unflatten(self) -> Callable[[Sequence[Any]], Any]:
+        rebuild = (
+            functools.partial(_in_traced_order, self.outputs) if _reorders(self.outputs) else self.outputs.unflatten
+        )
         if objects.has_boxes(self.outputs):
-            return lambda leaves: objects.unboxed(self.outputs.unflatten(leaves))
-        return operator.itemgetter(0) if self.outputs.is_leaf() else self.outputs.unflatten
+            return lambda leaves: objects.unboxed(rebuild(leaves))
+        return operator.itemgetter(0) if self.outputs.is_leaf() else rebuild
+
+
+def _has_own_order(tree: pytree.TreeSpec) -> bool:
+    """The constructor of such a mapping, as of `ModelOutput`, may order its keys otherwise than the model left them."""
+    return tree.type is not OrderedDict and isinstance(tree.type, type) and issubclass(tree.type, OrderedDict)
+
+
+def _reorders(tree: pytree.TreeSpec) -> bool:
+    return _has_own_order(tree) or any(map(_reorders, tree.children()))
+
+
+def _in_traced_order(tree: pytree.TreeSpec, leaves: Sequence[Any]) -> Any:
+    def reorder(tree: pytree.TreeSpec, nest: Any) -> None:
+        if _has_own_order(tree) and isinstance(tree.context, list):
+            for key in filter(nest.__contains__, tree.context):
+                nest.move_to_end(key)
+        if any(map(_reorders, tree.children())):
+            for child, item in zip(tree.children(), pytree.tree_leaves(nest, is_leaf=lambda each: each is not nest)):
+                reorder(child, item)
+
+    reorder(tree, outputs := tree.unflatten(leaves))
+    return outputs
 
 
 def as_call(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
