@@ -61,13 +61,13 @@ class Program:
             "inputs": [slot for slot in arguments if not slot.is_weight],
             "results": self.signature.results,
             "weights": [slot for slot in arguments if slot.is_weight],
-            "kinds of op": [f"{name}: {count}" for name, count in self.op_counts().most_common()],
+            "kinds of op": [f"{name}: {count}" for name, count in self._op_counts().most_common()],
         }
         return rendering.render("program.html", summary=self._totals(), sections=sections)
 
     def _totals(self) -> str:
         elements = sum(tensor.numel() for tensor in self._runtime.store.initial.values())
-        return f"ops: {self.op_counts().total():,}, weight elements: {elements:,}"
+        return f"ops: {self._op_counts().total():,}, weight elements: {elements:,}"
 
     @property
     def signature(self) -> Signature:
@@ -99,6 +99,11 @@ class Program:
 
     def op_counts(self) -> Counter[str]:
         """How often each StableHLO op appears, inside regions too."""
+        with self._runtime.lock:
+            large_constants.require_its_ops(self._runtime.lowered)
+            return self._op_counts()
+
+    def _op_counts(self) -> Counter[str]:
         with self._runtime.lock:
             return large_constants.op_counts(self._runtime.lowered.template)
 

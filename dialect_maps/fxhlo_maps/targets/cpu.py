@@ -9,6 +9,7 @@ import torch
 
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Size, TensorType, Value, channels, sizes
+from fxhlo_maps.hlo.builder import current
 from fxhlo_maps.rules.nn.convolution import Geometry
 from fxhlo_maps.targets.target import Target
 
@@ -29,7 +30,8 @@ def depthwise_convolution(
     out: TensorType,
 ) -> Any:
     geometry = Geometry.of(kernel, strides, padding, dilations, groups)
-    if transposed or not (geometry.is_static and is_depthwise(kernel, groups)) or 0 in (*x.shape, *out.shape):
+    is_plain = geometry.is_static and not transposed and current().layout is None
+    if not (is_plain and is_depthwise(kernel, groups)) or 0 in (*x.shape, *out.shape):
         return NotImplemented
     return shifted_products(x, kernel, bias, *geometry[:3], out.shape).to(out.dtype)
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from fxhlo.backends import subnormals
@@ -27,11 +28,22 @@ def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None
         subnormals.keep(module)
     if platform == "cuda":
         editing.rewrite(module, {"divide": rounded_quotient})
+    editing.rewrite(module, {"add": _sum_with_zero, "subtract": _sum_with_zero})
     round_products(module)
     if has_simplifier:
         hide_operands(module)
     else:
         editing.rewrite(module, {"pad": _cropped_by_slice})
+
+
+def _sum_with_zero(operation: Any, x: Value, y: Value) -> Value | None:
+    """XLA's emitters drop a sum with 0.0, which should turn -0.0 into 0.0."""
+    is_difference = operation.name == "stablehlo.subtract"
+    for other, term in ((x, y), (y, x))[: 1 if is_difference else 2] if x.dtype.is_floating_point else ():
+        zeros = editing.constant_values(term.handle)
+        if zeros is not None and not zeros.any() and (np.signbit(zeros) == is_difference).all():
+            return hlo.select(other == 0, 0, other)
+    return None
 
 
 def round_products(module: Any) -> None:

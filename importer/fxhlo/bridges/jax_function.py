@@ -110,7 +110,7 @@ class JaxFunction:
         names = {slot.name for slot in self._signature.stored}
         if missing := names - weights.keys():
             raise InputError(f"the weights lack {min(missing)}")
-        if unknown := weights.keys() - names:
+        if unknown := weights.keys() - names - self._lowered.weights.unread:
             raise InputError(f"the program takes no weight named {min(unknown)}")
 
     def _check_fixed(self, inputs: Mapping[str, Any]) -> None:

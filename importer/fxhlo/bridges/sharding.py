@@ -157,13 +157,14 @@ def _match(patterns: Mapping[Pattern, PartitionSpec], lowered: Lowered) -> dict[
             raise TypeError(f"expected a name pattern and a jax.sharding.PartitionSpec, but got {pattern!r}: {spec!r}")
     signature = lowered.signature
     stored = {slot.name: slot for slot in signature.stored}
-    names = {name: [name] for name in stored}
+    names = {name: [name] for name in (*stored, *lowered.weights.unread)}
     for name, holder in lowered.weights.holders.items():
         names.get(holder, []).append(name)  # a tied weight answers to all its names
     for name, slot in stored.items():
         if owner := _parameter_behind(slot, stored):
             names[name] += names[owner]
-    specs, unused = {}, list(patterns)
+    unread = [name for holder in lowered.weights.unread for name in names[holder]]
+    specs, unused = {}, [pattern for pattern in patterns if not any(_fits(pattern, name) for name in unread)]
     for position, slot in enumerate(signature.arguments):
         own = names[slot.name] if position < len(stored) else [slot.name]
         fitting = [pattern for pattern in patterns if any(_fits(pattern, name) for name in own)]

@@ -19,7 +19,7 @@ from fxhlo.runtime.plan import Part, Plan
 from fxhlo.runtime.rebinding import rebound
 from fxhlo.runtime.store import Store
 from fxhlo.signature import Sizes, guards
-from fxhlo.transforms import bounding, large_constants, modules, refinement
+from fxhlo.transforms import bounding, finishing, large_constants, modules, refinement
 from fxhlo.transforms.narrowing import fitted
 from fxhlo_maps.errors import UNTRACED, InputError, UntracedError
 from fxhlo_maps.hlo import Shape, sizes
@@ -68,11 +68,12 @@ class Runtime:
         template = self.static_module(lowered.template, values)
         refinement.update_shapes(template, signature)
         checks = lowered.checks and self.static_module(lowered.checks, values)
-        return self.derived(replace(lowered, template=template, checks=checks, signature=signature))
+        return self.derived(finishing.finished(replace(lowered, template=template, checks=checks, signature=signature)))
 
     def bounded(self, bounds: Mapping[str, int]) -> Lowered:
         with self.lock:
-            return bounding.bounded(self.lowered, bounds)
+            lowered = bounding.bounded(self.lowered, bounds)
+        return lowered if lowered is self.lowered else finishing.finished(lowered)
 
     def snapshot(self) -> Lowered:
         """What makes a program whose state at import is this one's current state."""
@@ -113,7 +114,8 @@ class Runtime:
         """
         with self.lock:
             tensors, call = self.arguments(args, kwargs)
-            module = self.static_module(large_constants.dumped(self.lowered), call.sizes)
+            module = large_constants.written_out(self.lowered.template, self.lowered.weights.tensors)
+            module = finishing.for_one_call(self.lowered, self.static_module(module, call.sizes))
             if self.signature.bounds is not None:
                 bounding.crop_results(module, self._real_shapes(call, self._counts(call, tensors)))
             return module, tensors
@@ -189,6 +191,8 @@ class Runtime:
     def _executable(self, part: Part, call: Call, only_result: int | None = None) -> Executable:
         def compiled() -> Executable:
             static = self.static_module(part.module, call.sizes, only_result)
+            if part is not self._plan.first:
+                finishing.for_one_call(self.lowered, static)
             if self._plan.constants:
                 large_constants.make_arguments(static, self._plan.large)
             return part.backend.executable(static)

@@ -28,7 +28,8 @@ class Follower:
         self._origins, self._imported, self._backend = weights.origins, weights.tensors, backend
         self._followed = [name for name in self._origins.tensors if name not in state]
         self._slots = {name: slots[name] for name in self._followed if name in slots}
-        self._constants = [name for name in self._followed if name not in slots]
+        self._unread = weights.unread.intersection(self._followed).difference(slots)
+        self._constants = [name for name in self._followed if name not in slots and name not in self._unread]
         ways = (*self._origins.entries.values(), self._origins.frame)
         places = {(id(entry.table), entry.key): entry for way in ways for entry in way}.values()
         self._tables, self._keys = [entry.table for entry in places], [entry.key for entry in places]
@@ -44,11 +45,12 @@ class Follower:
         self._copied: list[str] = []
 
     def __contains__(self, name: str) -> bool:
-        return name in self._slots
+        return name in self._slots or name in self._unread
 
     def current(self, name: str) -> torch.Tensor:
         with self._without_traces():
-            return fitted(self._slots[name], self._find(name).detach())
+            tensor = self._find(name).detach()
+        return fitted(self._slots[name], tensor) if name in self._slots else tensor
 
     def update(self, arrays: dict[str, Any]) -> None:
         """Bring these arguments of `@main` up to date."""

@@ -19,7 +19,7 @@ class Plan:
     def __init__(self, lowered: Lowered, backend: Backend) -> None:
         tensors = lowered.weights.tensors
         self.measuring = self.whole = Part(
-            large_constants.dumped(lowered) if backend.is_foreign else lowered.template, backend
+            large_constants.written_out(lowered.template, tensors) if backend.is_foreign else lowered.template, backend
         )
         self.first: Part | None = None  # it gives only a status
         self.whole_has_status = lowered.signature.has_status

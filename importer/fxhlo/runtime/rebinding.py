@@ -33,11 +33,12 @@ def rebound(imported: Weights, store: Store, given: Mapping[str, Any]) -> tuple[
             raise InputError(f"{name}: expected {expected}, but got {TensorType(tuple(tensor.shape), tensor.dtype)}")
         followed[holder] = tensor
         tensor = fitted(slots[holder], tensor.detach()) if holder in slots else tensor
-        if holder not in slots and not is_same(tensor, old):
+        is_free = holder in slots or holder in imported.unread
+        if not is_free and not is_same(tensor, old):
             raise InputError(f"{name} is a constant in this module, so other values need another import")
         if holder in givers and not is_same(tensor, old):
             raise InputError(f"{name} and {givers[holder]} are one weight in this program, but their values differ")
         givers[holder] = name
-        if holder in slots:
+        if is_free:
             weights[holder] = tensor.clone() if holder in state else tensor
     return replace(imported, tensors=weights, origins=imported.origins.given(followed)), set(givers)
