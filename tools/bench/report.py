@@ -74,6 +74,14 @@ def tables(figures: Figures) -> Iterator[str]:
         yield _table(["One call at the bound, ms", "static", "bounded", "ratio"], rows)
         row = ["SmolLM2-135M", dynamic, bounded, bounded / dynamic]
         yield _table(["30 lengths, s", "dynamic", "three bounds", "ratio"], [row])
+    if "families" in figures:
+        times, memory = figures["families"]["times"], figures["families"]["attention_memory"]
+        rows = [
+            [name, *(1000 * x for x in each.values()), each["fxhlo"] / each["eager"]] for name, each in times.items()
+        ]
+        yield _table(["One warm call, ms", "fxhlo", "eager", "fxhlo / eager"], rows)
+        rows = [[f"{tokens:,} tokens", *each] for tokens, each in memory.items()]
+        yield _table(["Memory of causal attention, MB", "forward", "with gradients"], rows)
     if "growth" in figures:
         rows = [
             [name, *each.values(), each["import"] / each["nodes"] * 1e6] for name, each in figures["growth"].items()
