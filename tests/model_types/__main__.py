@@ -16,11 +16,12 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from conformance.outcomes import Status, merge_results, read_results
+from conformance.workers import run_all
 from shrinking import model_types
 from support import compiling_quickly
 
-from ..conformance.outcomes import Status, merge_results, read_results
-from ..conformance.workers import run_all
+from . import page
 from .trial import EAGER, MODES, try_type
 
 ROOT = Path(__file__).parents[2]
@@ -37,6 +38,7 @@ def parse_arguments():
     add("--failed", action="store_true", help="only what has a result that is no pass; both flags may be given")
     add("--jobs", type=int, default=1, help="how many processes to use")
     add("--seconds", type=int, default=300, help="the CPU time after which a trial counts as hung (default: 300)")
+    add("--accept", action="store_true", help="afterwards, write the results into docs/coverage.md")
     arguments = parser.parse_args()
     arguments.mode = arguments.mode.split(",")
     if unknown := set(arguments.mode) - set(MODES):
@@ -90,6 +92,11 @@ def main():
         for start in range(0, len(arguments.types), size := TYPES_PER_PROCESS * arguments.jobs):
             for mode in arguments.mode:
                 sweep(mode, arguments.types[start : start + size], arguments)
+    if arguments.accept:
+        path, results = ROOT / "docs/coverage.md", read_results(arguments.folder / "results.json")
+        if untried := [name for name in model_types() if (EAGER, name) not in results]:
+            raise SystemExit(f"{len(untried)} types have not been shrunk yet: add --missing --mode {EAGER}")
+        path.write_text(page.with_results(path.read_text(), model_types(), results))
     return int(summarise(arguments))
 
 

@@ -9,14 +9,13 @@ from unittest import mock
 
 import torch
 
+from conformance.outcomes import Outcome, Status
 from fxhlo.checking import checker
 from fxhlo_tools import cli
 from fxhlo_tools.sources import hub, hub_inputs
 from fxhlo_tools.sources.hub_location import Location
 from fxhlo_tools.terminal import Terminal
 from shrinking import shrunk_type
-
-from ..conformance.outcomes import Outcome, Status
 
 EAGER, STATIC, DYNAMIC = MODES = ("eager", "static", "dynamic")
 NO_EXAMPLE = "no example input is known"
