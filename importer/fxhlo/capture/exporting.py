@@ -52,8 +52,7 @@ def export(
             stack.enter_context(internals.exporting_quietly())
             stack.enter_context(internals.around_call(module, traced_call))
             stack.enter_context(preserve_node_meta())  # which carries the lines of a body over from Dynamo
-            if shapes:
-                stack.enter_context(internals.shapes_from(_RECURRENT))
+            stack.enter_context(internals.shapes_from(_RECURRENT))
             if shapes and isinstance(shapes, dict | list | tuple):
                 specs = ShapeSpecs(module, args, kwargs, shapes)
                 stack.enter_context(naming_keywords(module, kwargs))
@@ -85,9 +84,9 @@ def name_from_owner(captured: capture.Captured) -> None:
 
 
 def _recurrent_results(original: Callable[..., Any], x: torch.Tensor, *rest: Any) -> Any:
-    """Torch finds a recurrent layer's shapes by running every step, which fixes the length. One step tells them."""
+    """Torch finds a recurrent layer's shapes by running every step, which is slow and fixes the length."""
     time = 1 if rest[-1] else 0  # the last argument is `batch_first`
-    if not isinstance(x.shape[time], torch.SymInt):
+    if isinstance(x.shape[time], int) and x.shape[time] <= 1:
         return original(x, *rest)
     first, *state = original(x.narrow(time, 0, 1), *rest)
     return first.new_empty(x.shape[time], x.shape[1 - time], first.shape[2]).transpose(0, time), *state
