@@ -48,11 +48,15 @@ def capture_model(model: Any, args: Any, kwargs: Any, shapes: Any, options: Opti
 def _capture_generally(model: Any, example: Any, shapes: Any, options: Options) -> Captured:
     try:
         captured = _export(model, example, shapes)[0]
-        if not _has_shapes_from_bodies(captured):
+        if not (_has_shapes_from_bodies(captured) or _has_sparse_tensors(captured)):
             return captured
     except UnsupportedError:
         pass  # our tracer says more shortly what is wrong, if anything is
     return _trace(model, example, shapes, options, Plan())
+
+
+def _has_sparse_tensors(captured: Captured) -> bool:
+    return any(getattr(node.meta.get("val"), "layout", torch.strided) != torch.strided for node in captured.graph.nodes)
 
 
 def _has_shapes_from_bodies(captured: Captured) -> bool:

@@ -17,7 +17,7 @@ from fxhlo.adapters.patching import assigned, intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
-from fxhlo.tracing import arrays, rewriting
+from fxhlo.tracing import arrays, rewriting, sparse
 from fxhlo.tracing.blocks import Items
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps.errors import UnsupportedError
@@ -44,8 +44,6 @@ def allowed(paths: Questions) -> Iterator[None]:
             undo.enter_context(intercepted(internals.FakeTensor, name, functools.partial(method, paths)))
         data = property(Tensor.data.__get__, functools.partial(_assign_data, paths))
         undo.enter_context(assigned(internals.FakeTensor, "data", data))
-        for name in ("tensor", "as_tensor"):
-            undo.enter_context(intercepted(torch, name, _from_list))
         undo.enter_context(intercepted(torch.nn.ModuleList, "__getitem__", functools.partial(_pick, paths)))
         for function in (torch.autograd.grad, torch.autograd.backward):
             undo.enter_context(redirected(function, functools.partial(_differentiate, paths)))
@@ -102,10 +100,12 @@ def _set_item(paths: Questions, original: Any, x: Tensor, index: Any, value: Any
         is_number = isinstance(each, Tensor) and not each.dim() and each.dtype in (torch.int32, torch.int64)
         return each.item() if is_number else each
 
+    index = _with_masks(index)
     original(x, tuple(map(number, _with_tensors(index))) if isinstance(index, tuple) else number(index), value)
 
 
 def _get_item(paths: Questions, original: Any, x: Tensor, index: Any) -> Tensor:
+    index = _with_masks(index)
     return original(x, _with_tensors(index) if isinstance(index, tuple) else index)
 
 
@@ -114,29 +114,16 @@ def _with_tensors(index: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(torch.tensor(each) if _holds_traced(each) else each for each in index)
 
 
-def _from_list(original: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Torch would read each tensor in it as a Python number."""
-    if not (args and _holds_traced(args[0])):
-        return original(*args, **kwargs)
-    numbers = pytree.tree_leaves(args[0])
-    dtypes = (each.dtype if isinstance(each, Tensor) else original(_like_number(each)).dtype for each in numbers)
-    dtype = kwargs.get("dtype") or functools.reduce(torch.promote_types, dtypes)
-
-    def stacked(nest: Any) -> Tensor:
-        if isinstance(nest, list | tuple):
-            return torch.stack([*map(stacked, nest)])
-        return nest.detach().reshape(()).to(dtype) if isinstance(nest, Tensor) else torch.full((), nest, dtype=dtype)
-
-    return stacked(args[0]).requires_grad_(kwargs.get("requires_grad", False))
-
-
 def _holds_traced(nest: Any) -> bool:
     items = pytree.tree_leaves(nest) if isinstance(nest, list | tuple) else ()
     return any(isinstance(each, (internals.FakeTensor, *internals.SYMBOLIC)) for each in items)
 
 
-def _like_number(number: Any) -> Any:
-    return {torch.SymBool: False, torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(number), number)
+def _with_masks(index: Any) -> Any:
+    """Eager still takes bytes for a mask, as torch did before it had bools."""
+    if type(index) is tuple:
+        return tuple(map(_with_masks, index))
+    return index.bool() if isinstance(index, Tensor) and index.dtype == torch.uint8 else index
 
 
 def _items(paths: Questions, x: Tensor, item: Callable[[int], Any]) -> Items | None:
@@ -316,5 +303,6 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
     builtins.max: _extreme(torch.sym_max),
     **dict.fromkeys(arrays.MAKERS, arrays.made),
     **{getattr(torch, name): arrays.constructed for name in rewriting.CONSTRUCTORS},
+    **{getattr(torch.sparse, f"{kind}Tensor"): sparse.constructed for kind in ("Float", "Double")},
     **{getattr(math, name): functools.partial(_by_tensor, name) for name in rewriting.TENSOR_FUNCTIONS},
 }

@@ -135,7 +135,8 @@ class Region:
         if isinstance(error, NameError):
             self.paths.notice_unbound(error)
         is_failure = error is not None and not isinstance(error, Leave)
-        if is_failure and not (self._forks and isinstance(error, Exception) and not isinstance(error, Dependence)):
+        ends_path = isinstance(error, Exception | SystemExit) and not isinstance(error, Dependence)
+        if is_failure and not (self._forks and ends_path):
             return False
         if not is_failure:
             self.collect()
@@ -166,7 +167,7 @@ class Region:
         frame, line = trace.tb_frame, trace.tb_lineno
         is_statement = dis.opname[frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
         is_models = locations.is_models(frame) or frame.f_globals.get("__name__", "").startswith(_SPEAK_FOR_THE_MODEL)
-        if not (is_statement and is_models):
+        if not ((is_statement and is_models) or isinstance(error, SystemExit)):
             if self.recorder.once("is the example's", self.paths.is_examples_path):
                 raise error
             return Failure(self.paths.untraced_message(locations.line_of(error)), error, is_raised=False)

@@ -31,6 +31,7 @@ from fxhlo.python_state.snapshot import Snapshot, is_library
 from fxhlo.signature import Role, objects
 from fxhlo.tracing import (
     arrays,
+    exits,
     habits,
     higher_order,
     inspection,
@@ -168,7 +169,7 @@ class Trace:
                     tracing.answering(self.tracer.sandbox.env, paths.answer),
                     fidelity.as_in_eager(),
                     self.tracer.decisions.watching(),
-                    *(family.allowed(paths) for family in (habits, arrays, higher_order, inspection)),
+                    *(family.allowed(paths) for family in (habits, arrays, exits, higher_order, inspection)),
                     *(family.allowed() for family in (sequences, sparse)),
                     packed_weights.allowed(self.recorder, self.model),
                     *map(self._joining_calls, (site for site in self.plan.sites if site.kind == "module")),
