@@ -30,7 +30,8 @@ def legalized(lowered: Lowered) -> Lowered:
     """Edits a static module, or refuses it. A dynamic one is refused only if somebody wants to see it."""
     if lowered.ops is None:
         return lowered
-    if _checks_give_all(lowered):  # so that our own calls run the module that the consumer gets
+    # So that our own calls run the module that the consumer gets. `bounded` still needs the sizes that they measure.
+    if _checks_give_all(lowered) and not (lowered.signature.is_dynamic and lowered.signature.measured):
         modules.keep_result(lowered.checks, -1)
     if not lowered.signature.is_dynamic:
         legalize(lowered.template, lowered.ops)
