@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import fxhlo
-from support import assert_same, cloned
+from support import assert_same, cloned, first_trace
 from training_support import Loss, assert_gradients_match, eager_gradients
 
 aten = torch.ops.aten
@@ -65,7 +65,7 @@ def test_a_guard_of_the_backward_pass_alone_is_kept():
     model = Loss(lambda x, w: HalvesLongGradients.apply(x * w).sum(), w=torch.randn(3))
     program = assert_gradients_match(model, (torch.randn(6, 3),), (torch.randn(9, 3),), dynamic_shapes=[{0: "n"}])
     with pytest.raises(fxhlo.InputError, match="n = 4.*needs n > 4"):
-        program(torch.randn(4, 3))
+        first_trace(program)(torch.randn(4, 3))
 
 
 def test_a_dynamic_size_that_the_model_fixes():
