@@ -111,13 +111,13 @@ def export_generator(
     A call takes up to `batch` rows, which may grow to `max_length` tokens. A prompt goes in `chunk` tokens at a time.
     An encoder takes up to `max_source_length` tokens, by default `max_length`.
     """
-    from fxhlo.generation import exporting, probe  # they import transformers
+    from fxhlo.generation import exporting  # it imports transformers
 
     settings = Options(**options)
-    proven = probe.steps_for(model, max_length, batch, chunk, max_source_length)
-    modules = {name: [lowered] for name, lowered in exporting.modules_of(proven, settings).items()}
+    sizes = dict(batch=batch, max_length=max_length, chunk=chunk, max_source_length=max_source_length)
+    proven, modules = exporting.import_model(model, settings, **sizes)
     description = exporting.description_of(model) | dataclasses.asdict(proven.layout)
-    return Generator(modules, backends.chosen_by(settings), description, {})
+    return Generator({name: [each] for name, each in modules.items()}, backends.chosen_by(settings), description, {})
 
 
 def export_gradients(

@@ -11,7 +11,7 @@ from fxhlo.backends.protocol import HOST, Backend
 from fxhlo.bundle import Bundle
 from fxhlo.generation import whisper
 from fxhlo.generation.choosing import Chooser
-from fxhlo.generation.layout import Layout
+from fxhlo.generation.layout import Layout, filled
 from fxhlo.generation.settings import Settings
 from fxhlo.lowering import Lowered
 from fxhlo_maps.errors import ArchiveError, InputError, UnsupportedError
@@ -94,7 +94,8 @@ class Generator(Bundle):
             raise InputError(f"input_ids has {ids.shape[1]} tokens, and the generator has max_source_length={longest}")
         self._check_room(prompt.shape[1], settings)
         self._start()
-        self._call("encode", ids, mask)
+        is_fixed = self["encode"].signature.inputs[0].sizes[1] == longest
+        self._call("encode", *(filled(x, longest) if is_fixed else x for x in (ids, mask)))
         return self._continued(prompt, torch.ones_like(prompt), settings, streamer)
 
     def _transcribe(self, features: torch.Tensor, settings: Settings, streamer: Any) -> torch.Tensor:

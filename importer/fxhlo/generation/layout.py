@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 CHUNK = 64
 
 
@@ -12,3 +14,8 @@ class Layout:
     chunk: int  # the most tokens that `prefill` takes
     takes_padding: bool  # whether a padded prompt gives what it gives in eager
     is_recurrent: bool
+
+
+def filled(rows: torch.Tensor, length: int) -> torch.Tensor:
+    """Ids or a mask, with zeros on the right."""
+    return torch.nn.functional.pad(rows, (0, length - rows.shape[1]))

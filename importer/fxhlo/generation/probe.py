@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationMixin
 
 from fxhlo import python_state
-from fxhlo.generation.layout import CHUNK, Layout
+from fxhlo.generation.layout import CHUNK, Layout, filled
 from fxhlo.generation.steps import Decoder, FromSpeech, FromText
 from fxhlo_maps.errors import UnsupportedError
 
@@ -50,6 +50,7 @@ class Proven(NamedTuple):
     layout: Layout
     run: Run
     piece: int  # how many tokens of its prompt a call took
+    has_dynamic_source: bool
 
 
 def check_arguments(model: Any, sizes: Mapping[str, Any]) -> None:
@@ -63,7 +64,12 @@ def check_arguments(model: Any, sizes: Mapping[str, Any]) -> None:
 
 
 def steps_for(
-    model: Any, max_length: int, batch: int = 1, chunk: int = CHUNK, max_source_length: int | None = None
+    model: Any,
+    max_length: int,
+    batch: int = 1,
+    chunk: int = CHUNK,
+    max_source_length: int | None = None,
+    pads_source: bool = False,
 ) -> Proven:
     source_length = max_length if max_source_length is None else max_source_length
     check_arguments(model, dict(batch=batch, max_length=max_length, chunk=chunk, max_source_length=source_length))
@@ -84,14 +90,22 @@ def steps_for(
             steps.hides_free_room = hides_free_room
             return steps
 
+        def fitted(run: Run) -> Run:
+            return (
+                run._replace(source={name: filled(x, source_length) for name, x in run.source.items()})
+                if pads_source
+                else run
+            )
+
+        run, is_dynamic = fitted(run), "input_ids" in run.source and not pads_source
         is_recurrent, problems = made().cache.layers.is_recurrent, []
         for way in _ways(is_recurrent, min(chunk, max_length), max_length, run.prompt.shape[1]):
             if (problem := _problem(made(way.hides_free_room), run, way.piece)) is None:
                 padded = _padded_run(model, batch, max_length, source_length)
-                if padded and _problem(made(way.hides_free_room), padded, way.piece):
+                if padded and _problem(made(way.hides_free_room), padded := fitted(padded), way.piece):
                     padded = None
                 layout = Layout(batch, max_length, way.chunk, padded is not None, is_recurrent)
-                return Proven(made(way.hides_free_room), layout, padded or run, way.piece)
+                return Proven(made(way.hides_free_room), layout, padded or run, way.piece, is_dynamic)
             problems.append(problem)
     raise problems[0]
 

@@ -28,7 +28,7 @@ def assert_as_eager(generator, model, seed=0, **given):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma3_text", "mamba", "t5", *map(SLOW, ["gpt2", "mixtral", "lfm2", "bart"])]
+    "name", ["llama", "gemma3_text", "mamba", "t5", *map(SLOW, ["gpt2", "mixtral", "lfm2", "bart", "gpt_neo", "led"])]
 )
 def test_greedy_tokens_are_eagers(name, tmp_path):
     model, generator = pair(name)

@@ -61,3 +61,12 @@ def test_a_failed_check_leaves_the_cache_as_it_was():
     with pytest.raises(fxhlo.InputError, match="not positive"):
         program(-x, torch.tensor(3))
     assert program.weights["cache"].equal(model.cache)
+
+
+@pytest.mark.slow
+def test_iree_reads_a_counter_before_it_is_advanced():
+    pytest.importorskip("iree")
+    model, given = Cached(at_a_counter), (torch.ones(2, 4, 2, 8), torch.tensor(3))
+    program = fxhlo.export(model, given, backend="iree")
+    assert_close(program(*given), model(*given))
+    assert program.weights["cache"].equal(model.cache)

@@ -58,11 +58,13 @@ def export(call: argparse.Namespace, terminal: Terminal, **given: Any) -> "fxhlo
 
 
 def prove(call: argparse.Namespace, terminal: Terminal) -> "Proven":
+    """The entry points in PyTorch, in the form that an import settles on."""
     model, _, sizes = _load(call, terminal)
-    with terminal.tracing(f"Running {call.model} in eager"):
-        from fxhlo.generation import probe
+    with terminal.tracing(f"Importing {call.model}"):
+        from fxhlo.generation import exporting
+        from fxhlo.options import Options
 
-        return probe.steps_for(model, **sizes)
+        return exporting.import_model(model, Options(**options.from_call(call)), **sizes)[0]
 
 
 def entry_point(call: argparse.Namespace, terminal: Terminal) -> "Model":
