@@ -27,7 +27,7 @@ from fxhlo.runtime import Runtime, variants
 from fxhlo.signature.structure import as_call
 from fxhlo.strategies import capture_graph, capture_model
 from fxhlo.training.algorithms import algorithm_for
-from fxhlo.training.joint import capture_training
+from fxhlo.training.joint import capture_one_training_path, capture_training
 from fxhlo.training.optimizers import TracedOptimizer
 
 
@@ -133,8 +133,9 @@ def export_gradients(
     A parameter whose `.grad` would stay None has no entry.
     """
     settings = Options(**options)
-    captured = capture_training(_module(model), args, kwargs, dynamic_shapes, settings)
-    return Program(import_captured(captured, settings))
+    runtime = import_captured(capture_training(_module(model), args, kwargs, dynamic_shapes, settings), settings)
+    captures = capture_training, capture_one_training_path
+    return Program(runtime, Traces(runtime, model, (args, kwargs), dynamic_shapes, settings, captures))
 
 
 def export_training_step(
