@@ -118,7 +118,7 @@ def lower_together(model: Any, captured: Mapping[str, Captured], options: Option
     refuse_overlapping_state([*held.values()], [index for index, name in enumerate(held) if name in state])
     for name, lowered in modules.items():
         taken = {slot.name for slot in lowered.signature.stored}
-        if baked := state.keys() & lowered.weights.tensors.keys() - taken:
+        if baked := state.keys() & lowered.weights.tensors.keys() - taken - lowered.weights.unread:
             modules[name] = import_captured(_passing_on(captured[name], baked), options).lowered
     return modules
 

@@ -18,6 +18,7 @@ from fxhlo.runtime.store import joined_weights
 from fxhlo.transforms import checks, large_constants, serializing
 from fxhlo_maps.errors import ArchiveError
 from fxhlo_maps.hlo import dtype_name
+from fxhlo_maps.targets import OpSet
 
 BYTECODE, TEXT, CHECKS = "module.mlirbc", "module.mlir", "checks.mlirbc"
 WEIGHTS, EXTRAS = "weights.safetensors", "extras.safetensors"
@@ -90,7 +91,12 @@ def _write_module(folder: Path, lowered: Lowered, target_version: str | None) ->
     (folder / TEXT).write_bytes(serializing.text(module).encode())
     if lowered.checks is not None:
         (folder / CHECKS).write_bytes(serializing.portable(lowered.checks, target_version))
-    return signatures.encode(lowered.signature)
+    contents = signatures.encode(lowered.signature)
+    if lowered.weights.unread:
+        contents["unread"] = sorted(lowered.weights.unread)
+    if lowered.ops is not None:
+        contents["ops"] = lowered.ops.listed()
+    return contents
 
 
 def _write_weights(folder: Path, weights: Weights) -> dict[str, Any]:
@@ -108,7 +114,7 @@ def _write_weights(folder: Path, weights: Weights) -> dict[str, Any]:
 
 
 def _baked(lowered: Lowered) -> set[str]:
-    return lowered.weights.tensors.keys() - {slot.name for slot in lowered.signature.stored}
+    return lowered.weights.tensors.keys() - {slot.name for slot in lowered.signature.stored} - lowered.weights.unread
 
 
 def read(folder: Path) -> Saved:
@@ -167,13 +173,15 @@ def is_entry_name(name: Any) -> bool:
 
 
 def _part_for(entry: Mapping[str, Any], weights: Weights) -> Weights:
-    names = {*entry["constants"], *(slot.name for slot in signatures.decode(entry).stored)}
+    names = {*entry["constants"], *entry.get("unread", ()), *(slot.name for slot in signatures.decode(entry).stored)}
     holders = {name: holder for name, holder in weights.holders.items() if holder in names}
     return Weights({name: tensor for name, tensor in weights.tensors.items() if name in names}, holders)
 
 
 def _read_module(paths: Mapping[str, Path], place: str, contents: Mapping[str, Any], weights: Weights) -> Lowered:
-    lowered = Lowered(_module(paths[place + BYTECODE], contents), signatures.decode(contents), weights)
+    weights = replace(weights, unread=frozenset(contents.get("unread", ())).intersection(weights.tensors))
+    ops = OpSet(contents["ops"]) if "ops" in contents else None
+    lowered = Lowered(_module(paths[place + BYTECODE], contents), signatures.decode(contents), weights, ops=ops)
     signatures.verify(lowered)
     lowered = _ready(lowered)
     if place + CHECKS in paths:

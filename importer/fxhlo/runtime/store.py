@@ -52,7 +52,8 @@ class Store:
         """Hold another module's stored arguments too. Those that are here already keep their values."""
         with self.lock:
             stored, new = {slot.name: slot for slot in signature.stored}, [*signature.state.keys() - self.state]
-            baked = (self.initial.keys() - self.slots.keys()) | (weights.tensors.keys() - stored.keys())
+            baked = self.initial.keys() - self.slots.keys() - self._weights.unread
+            baked |= weights.tensors.keys() - stored.keys() - weights.unread
             if clash := baked & {*self.state, *new}:
                 raise UnsupportedError(f"one trace writes to {min(clash)}, which is a constant in another")
             self.slots, self.state = stored | self.slots, [*self.state, *sorted(new)]
