@@ -28,7 +28,6 @@ SETTINGS = {
         d_model=16, d_ff=24, d_kv=8, num_layers=1, num_heads=2, decoder_start_token_id=1, initializer_factor=3.0
     ),
     "bart": PAIR,
-    "led": PAIR | dict(attention_window=4, max_encoder_position_embeddings=32, max_decoder_position_embeddings=32),
     "whisper": PAIR | dict(num_mel_bins=4, max_source_positions=6, max_target_positions=24, begin_suppress_tokens=[7]),
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import sympy
 import torch
 
 from fxhlo import python_state
@@ -100,9 +101,13 @@ def _static(lowered: Lowered, bounds: dict[str, int], longest: float) -> Lowered
     for name, bound in bounds.items():
         if name not in signature.ranges:
             raise UnsupportedError("the model needs the length of its input as a Python number")
+        size, empty = size_symbol(name), dict.fromkeys(signature.measured.values(), 0)
+        # An equation with the cache's length, which comes from data, is tried for an empty cache.
+        equations = [x for x in signature.guards if isinstance(x.condition, sympy.Eq) and x.condition.has(size)]
         try:
             for length in range(2, int(min(bound, longest)) + 1):
-                guards.check_sizes(signature, {size_symbol(name): length}, {})
+                guards.check_sizes(signature, {size: length}, {})
+                guards.check_sizes(replace(signature, guards=tuple(equations)), {size: length} | empty, {})
         except InputError as error:
             raise UnsupportedError(f"no one module takes inputs of every length: {error}") from error
     if not signature.is_dynamic:

@@ -28,7 +28,7 @@ def assert_as_eager(generator, model, seed=0, **given):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma3_text", "mamba", "t5", *map(SLOW, ["gpt2", "mixtral", "lfm2", "bart", "gpt_neo", "led"])]
+    "name", ["llama", "gemma3_text", "mamba", "t5", *map(SLOW, ["gpt2", "mixtral", "lfm2", "bart", "gpt_neo"])]
 )
 def test_greedy_tokens_are_eagers(name, tmp_path):
     model, generator = pair(name)
@@ -157,6 +157,16 @@ def test_nothing_compiles_after_the_first_token_and_the_cache_is_not_copied():
     compiled = generator["decode"].compiled_text(torch.ones(2, 1, dtype=torch.long))
     large = set(re.findall(r"= f32\[2,1,24,8\]\S* ([\w-]+)\(", compiled))
     assert large - {"parameter", "bitcast", "fusion"} in ({"scatter"}, {"scatter", "dynamic-update-slice"})
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_lengths_as_python_numbers():
+    model = tiny("bart")
+    for part in (model.model.encoder, model.model.decoder):
+        part.layernorm_embedding.register_forward_hook(lambda _, args, x: x.view(len(x), int(x.shape[1]), -1))
+    generator = fxhlo.export_generator(model, batch=2, max_length=12)
+    assert (generator.layout.chunk, generator["encode"].signature.inputs[0].shape) == (1, (2, 12))
+    assert_as_eager(generator, model, **prompts(), decoder_input_ids=torch.tensor([[7, 8], [9, 4]]), max_new_tokens=6)
 
 
 def test_models_that_a_generator_cannot_follow():
