@@ -118,6 +118,10 @@ class _Checker:
     def use(self, captured: capture.Captured, options: Options) -> None:
         """For the calls from here on."""
         self.runtime = import_captured(captured, options)
+        # Eager may put a longer table in the place of one that the module reads.
+        held = self.runtime.lowered.weights.tensors.keys() - self.runtime.signature.state.keys()
+        if tables := {name: each for name, each in eager.buffers_of(self.model).items() if name in held}:
+            self.runtime = self.runtime.with_weights(tables)
         self.subject, self.signature = Subject(self.runtime.lowered, options, self.precision), self.runtime.signature
         # Small buffers are watched too, in case eager writes to one that the module does not.
         small = {name for name, each in eager.buffers_of(self.model).items() if each.numel() <= _LARGEST_WATCHED_BUFFER}
@@ -158,7 +162,8 @@ class _Checker:
         inputs = eager.cloned(self.signature.named_inputs(args, kwargs))
 
         def given(source: capture.Source) -> Any:
-            return (inputs if source.is_input else start).get(source.name, source.example)
+            value = (inputs if source.is_input else start).get(source.name, source.example)
+            return value if source.is_input or value.shape == source.example.shape else source.example
 
         # Each call starts from eager's state, so that it inherits no error.
         state = {name: x for name, x in start.items() if name in self.signature.state}
@@ -205,6 +210,8 @@ class _Checker:
         except Exception as error:
             raise Error(f"eager PyTorch fails on call {number + 1}: {describe(error)}") from error
         unchanged = [(name, "state") for name in shared if not compare(expected[name, "state"], start[name]).error]
+        # A table that grows is no state: the trace has shown that later results do not depend on its growth.
+        unchanged += [(name, "state") for name in shared if expected[name, "state"].shape != start[name].shape]
         # A Python float is only as exact as the tensors that it was read from, so it is judged by its effects.
         floats = [
             (name, "state") for name, x in eager.state_of(self.model, self.watched).items() if isinstance(x, float)

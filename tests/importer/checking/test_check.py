@@ -183,3 +183,20 @@ def test_a_back_end_asks_for_static_shapes():
     program = fxhlo.export(lambda x: x + 1, (torch.ones(2),), dynamic_shapes=[{0: "n"}])
     with pytest.raises(fxhlo.Error, match="specialize"):
         backends.run(program.bytecode(), program.arguments(torch.ones(2)), "cpu")
+
+
+@pytest.mark.parametrize("length", [3, 5])
+def test_a_table_that_eager_makes_longer(length):
+    class Table(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Buffer(torch.arange(4.0).sin(), persistent=False)
+
+        def forward(self, x):
+            if len(x) > len(self.table):
+                self.table = torch.arange(x.shape[0]).sin()
+            return x + self.table[: x.shape[0]]
+
+    more = [((torch.rand(size),), {}) for size in (7, 2)]
+    report = fxhlo.check(Table(), (torch.rand(length),), dynamic_shapes=[{0: "n"}], more_inputs=more)
+    assert report.ok, report
