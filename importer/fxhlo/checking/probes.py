@@ -71,6 +71,7 @@ class Bench:
     def __init__(self, reference: Reference, captured: Captured, options: Options, weights: Mapping[Node, Source]):
         self.reference, self.captured, self.options, self.weights = reference, captured, options, weights
         self.outline = reference.outline
+        self.fixed: Collection[Node] = ()  # those that depend on no argument, and so are constants here too
         self._loose_ends: dict[Node, bool] = {}
         self._findings: dict[tuple[Probe, bool], Finding | None] = {}
 
@@ -112,7 +113,9 @@ class Bench:
         segment = Segment(self.captured, self.reference.sizes, self.weights, self.options)
         copies: dict[Node, Node] = {}
 
-        def tensor(node: Node) -> Node:
+        def tensor(node: Node) -> Any:
+            if node in given and node in self.fixed:
+                return given[node]
             return segment.input(node, given[node]) if node in given else copies[node]
 
         for node in probe.nodes:

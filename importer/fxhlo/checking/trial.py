@@ -48,7 +48,7 @@ class Subject:
             del lowerings.user_decompositions[op]
         self.eager = Eager(lowerings, modules.nodes_with(module, ("dot_general", "convolution")), precision)
         prepared = passes.prepare(self.captured.graph, lowerings)
-        self.graph = prepared.graph
+        self.graph, self.arguments = prepared.graph, {slot.name for slot in lowered.signature.stored}
         self.sources = dict(zip(graphs.placeholders(self.graph), self.captured.sources))
         written = [self.captured.sources[index] for index in (*self.captured.updated, *prepared.written)]
         keys = [(name, "output") for name in self.captured.structure.output_names()]
@@ -96,6 +96,14 @@ class Trial:
         }
         return Bench(self.reference, subject.captured, subject.options, weights)
 
+    def _new_search(self) -> Search:
+        """What the module has folded must not reach the back end through a probe."""
+        subject, bench = self.subject, self.bench
+        varying = [node for node, each in subject.sources.items() if each.is_input or each.name in subject.arguments]
+        varying += [node for node in bench.outline if bench.is_loose_end(node) or graphs.symbols_of([node])]
+        bench.fixed = set(subject.graph.nodes) - self.reference.descendants(varying) - subject.sources.keys()
+        return Search(bench)
+
     @functools.cached_property
     def random(self) -> set[Key]:
         """The results that follow from random numbers."""
@@ -129,7 +137,7 @@ class Trial:
         is_plain = not (self._beyond() or every_node or self._draws or self.hides_nodes)
         if is_plain and max(self.allowed.values(), default=0) <= SLIGHT:
             return
-        self.search = search = Search(self.bench)
+        self.search = search = self._new_search()
         search.find_wrong_results(together=bool(self._beyond()) or self.hides_nodes)
         if not search.has_faults and self._beyond():
             self._follow_choices(search, actual)
@@ -168,7 +176,7 @@ class Trial:
     def locate(self, failure: BackendFailure) -> None:
         """For a call that gave no results."""
         self.unlocated = [Fault(failure.kind, (), 0, failure.message)]
-        self.search = search = Search(self.bench)
+        self.search = search = self._new_search()
         search.find_failures()
         if search.has_faults:
             self.unlocated = []
