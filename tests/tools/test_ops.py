@@ -83,6 +83,18 @@ def test_orders_ops_by_the_models_that_they_unlock(fxhlo_command, source):
     ]
 
 
+def test_only_what_no_rewrite_avoids_is_missing(fxhlo_command, source, tmp_path):
+    source(SEVERAL + "e = one(lambda x: x.rsqrt())")
+    (tmp_path / "ours.txt").write_text("add sqrt divide constant broadcast_in_dim")
+    call = ["ops", *(f"net.py:{name}" for name in "abde"), "--stablehlo", "--ops", "ours.txt"]
+    (missing,) = (row for row in json.loads(fxhlo_command(*call, "--json").out) if row["missing"])
+    assert (missing["op"], missing["unlocks"]) == ("stablehlo.exponential", ["net.py:a", "net.py:b"])
+    assert missing["sources"][0]["op"] == "aten.exp.default"
+    assert "2 of 4 models need no missing op: net.py:d, net.py:e" in fxhlo_command(*call).out
+    fxhlo_command("dump", "net.py:e", "-o", "e.mlir")
+    assert json.loads(fxhlo_command("ops", "e.mlir", "--stablehlo", "--ops", "ours.txt", "--json").out)[0]["missing"]
+
+
 def test_a_model_that_is_refused_does_not_hide_the_others(fxhlo_command, source):
     result = fxhlo_command("ops", source(CUSTOM + SEVERAL), "net.py:a", "--stablehlo")
     assert result.status == 1 and "stablehlo.exponential" in result.out and "mystery" in result.err

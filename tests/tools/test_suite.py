@@ -116,6 +116,13 @@ def test_a_precision_allows_for_rounded_products_and_nothing_else(fxhlo_command,
         assert [case["ok"] for case in cases_of(result)] == [passes, False, False]
 
 
+def test_an_op_that_the_op_set_cannot_express_costs_only_its_case(fxhlo_command, source, tmp_path):
+    (tmp_path / "ours.txt").write_text("subtract tanh")
+    result = fxhlo_command("suite", source(WAVES), "--ops", "ours.txt", "-o", "cases")
+    assert result.status == 0 and "Wrote 2 cases to cases, and left out 4" in result.out
+    assert "stablehlo.sine" in result.err
+
+
 def test_all_ops(fxhlo_command, tmp_path):
     pytest.importorskip("expecttest")
     chosen = [word for name in ("bitwise_xo[r]", "cumsu[m]", "new_empt[y]") for word in ("-k", name)]

@@ -8,7 +8,8 @@ from typing import Any
 import fxhlo
 from fxhlo.inspecting import inventory
 from fxhlo.inspecting.listing import Listing
-from fxhlo.transforms import modules
+from fxhlo.transforms import large_constants
+from fxhlo.transforms.legalizing.search import outside
 from fxhlo_tools import listings, options
 from fxhlo_tools.errors import FAILURE, SUCCESS, describe
 from fxhlo_tools.terminal import BOLD, Terminal, shortened, table
@@ -44,15 +45,12 @@ def run(call: argparse.Namespace, names: Sequence[str], terminal: Terminal) -> i
 
 def _load(call: argparse.Namespace, terminal: Terminal) -> tuple[list[Listing], set[str]]:
     """Also gives the ops that are missing: those that no rewrite avoids, or without `--ops` all of them."""
-    op_set = options.op_set(call)
-    try:
-        found = list(listings.load(call, terminal).values())
-    except fxhlo.UnsupportedError as error:
-        if not hasattr(error, "module"):
-            raise
-        return [Listing(error.module)], set(error.ops)
-    ops = {op for listing in found for op in modules.op_counts(listing.module)}
-    return found, {op for op in ops if op_set is None or op.removeprefix("stablehlo.") not in op_set}
+    op_set, found = options.op_set(call), list(listings.load(call, terminal, may_miss_ops=True).values())
+    if op_set is None:
+        return found, {op for listing in found for op in large_constants.op_counts(listing.module)}
+    if listings.is_imported(call):
+        return found, {each.name for listing in found for each in outside(op_set, listing.module)}
+    return found, {op for listing in found for op in listing.missing}
 
 
 def _row(op: str, uses: inventory.Uses) -> Row:

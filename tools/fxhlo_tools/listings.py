@@ -30,11 +30,13 @@ def is_imported(call: argparse.Namespace) -> bool:
     return call.model.lower().endswith(_SUFFIXES) or saved.is_named(call)
 
 
-def load(call: argparse.Namespace, terminal: Terminal) -> dict[str, "Listing"]:
+def load(call: argparse.Namespace, terminal: Terminal, may_miss_ops: bool = False) -> dict[str, "Listing"]:
     """By entry point and number, where there are several."""
     with terminal.progress("Loading torch"):
         import fxhlo
-        from fxhlo.inspecting.listing import Listing
+        from fxhlo.inspecting.listing import Listing, sites_in
+        from fxhlo.options import Options
+        from fxhlo.transforms.legalizing import MissingOpsError
     if saved.is_named(call):
         with terminal.progress(f"Loading {call.model}"):
             try:
@@ -46,12 +48,20 @@ def load(call: argparse.Namespace, terminal: Terminal) -> dict[str, "Listing"]:
         return dict(_named({None: entry_points[call.entry]} if call.entry else entry_points))
     if is_imported(call):
         return {"": Listing(_parsed(Path(call.model)))}
-    if generation.is_wanted(call) and not call.entry:
-        return dict(_named(generation.export(call, terminal)._saved().entry_points))
-    model = sources.load(call, terminal)
-    with terminal.tracing(f"Importing {call.model}"):
-        variants = model.program(**options.from_call(call)).variants
-        return dict(_named({None: [each._runtime.lowered for each in variants]}))
+    model = None if generation.is_wanted(call) and not call.entry else sources.load(call, terminal)
+    try:
+        if model is None:
+            return dict(_named(generation.export(call, terminal)._saved().entry_points))
+        with terminal.tracing(f"Importing {call.model}"):
+            variants = model.program(**options.from_call(call)).variants
+            return dict(_named({None: [each._runtime.lowered for each in variants]}))
+    except MissingOpsError as error:
+        if not may_miss_ops:
+            raise
+        settings = Options(**options.from_call(call))
+        with terminal.tracing(f"Finding the sources of {call.model}"):
+            sites = sites_in(model.captured(settings), settings) if model else {}
+        return {"": Listing(error.module, sites, error.ops)}
 
 
 def _named(entry_points: Mapping[str | None, Sequence["Lowered"]]) -> Iterator[tuple[str, "Listing"]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxhlo.inspecting.listing import CONTROL_FLOW, Listing, attributes_of
-from fxhlo.transforms import modules
+from fxhlo.transforms import large_constants, modules
 
 
 @dataclass
@@ -29,12 +29,14 @@ class Uses:
 
 
 def add(inventory: dict[str, Uses], model: str, listing: Listing) -> None:
+    constants = large_constants.named_in(listing.module)
     for operation in _operations(listing.module.operation):
-        uses, site = inventory.setdefault(operation.name, Uses()), listing.site_of(operation)
+        name = "stablehlo.constant" if operation in constants else operation.name
+        uses, site = inventory.setdefault(name, Uses()), listing.site_of(operation)
         operands, results = (", ".join(str(x.type) for x in side) for side in (operation.operands, operation.results))
         uses.models[model] += 1
         uses.types[f"({operands}) -> {results or '()'}"] += 1
-        uses.attributes.update(filter(None, [_attributes(operation)]))
+        uses.attributes.update(filter(None, [name != "stablehlo.constant" and _attributes(operation)]))
         uses.sources.update([(site.op, site.source)] if site.op or site.source else [])
 
 
@@ -45,8 +47,6 @@ def _operations(root: Any) -> Iterator[Any]:
 
 def _attributes(operation: Any) -> str:
     """With the ops of a body such as a reduction's, which a young compiler tells by pattern."""
-    if operation.name == "stablehlo.constant":
-        return ""
     parts = [f"{name} = {attribute}" for name, attribute in attributes_of(operation)]
     if operation.regions and operation.name not in CONTROL_FLOW:
         inside = [each.name.removeprefix("stablehlo.") for each in _operations(operation)][:-1]  # it comes last

@@ -1,15 +1,14 @@
 """A module, with what is known of where its ops came from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from jax.extend.mlir import ir
 from torch.fx import Graph
 
 from fxhlo import passes
 from fxhlo.capture import Captured, graphs
-from fxhlo.lowering import Lowered
+from fxhlo.lowering import Lowered, diagnostics
 from fxhlo.options import Options
 from fxhlo.options.lowerings import Lowerings
 from fxhlo.transforms import large_constants
@@ -24,6 +23,7 @@ class Listing:
     module: Any
     # By what an op's location tells, which is neither the ATen op nor the code.
     sites: Mapping[Site, Site] = field(default_factory=dict)
+    missing: Sequence[str] = ()  # the ops that an op set lacks, and that no rewrite could avoid
 
     @classmethod
     def of(cls, lowered: Lowered) -> Self:
@@ -31,13 +31,8 @@ class Listing:
         return cls(large_constants.dumped(lowered), sites_in(*lowered.traced) if lowered.traced else {})
 
     def site_of(self, operation: Any) -> Site:
-        location, names = operation.location, ["", ""]
-        while isinstance(location, ir.NameLoc):  # the module path, then the node
-            location, names = location.child_loc, [names[1], location.name_str]
-        site = Site(names[1], "", names[0])
-        if isinstance(location, ir.FileLineColLoc):
-            site = site._replace(file=location.filename, line=location.start_line)
-        return self.sites.get(site, site)
+        site = diagnostics.site_of(operation.location)
+        return self.sites.get(site._replace(code=""), site)
 
 
 def attributes_of(operation: Any) -> list[tuple[str, Any]]:
