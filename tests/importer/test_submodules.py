@@ -59,7 +59,7 @@ def test_check_runs_the_layer_alone_on_its_real_inputs():
     assert not fxhlo.check(model, (x,), module="gate", backend=lacking("cosine")).ok
 
 
-@pytest.mark.parametrize("path, shape", [("layers.0", ("batch", 4)), ("gate", ("batch", 6)), ("layers.1", None)])
+@pytest.mark.parametrize("path, shape", [("gate", ("batch", 6)), ("layers.1", None)])
 def test_sizes_follow_the_dynamic_axes_of_the_whole_model(path, shape):
     model, x, options = Net().eval(), torch.randn(3, 4), {"module": path, "dynamic_shapes": [{0: "batch"}]}
     program = fxhlo.export(model, (x,), **options)

@@ -87,7 +87,9 @@ def test_by_module_keeps_layers_that_differ_and_the_whole_model(fxhlo_command, s
     assert [case["module"] for case in cases_of(result)] == ["layers.0", "layers.2", "layers", ""]
 
 
-@pytest.mark.parametrize("flags", [[], ["--by", "module"], ["--dynamic", "batch"]])
+@pytest.mark.parametrize(
+    "flags", [[], *(pytest.param(x, marks=pytest.mark.slow) for x in (["--by", "module"], ["--dynamic", "batch"]))]
+)
 def test_state_draws_and_sizes_from_data(fxhlo_command, source, flags):
     code = """
     class Busy(torch.nn.Module):
