@@ -36,7 +36,8 @@ def add(inventory: dict[str, Uses], model: str, listing: Listing) -> None:
         operands, results = (", ".join(str(x.type) for x in side) for side in (operation.operands, operation.results))
         uses.models[model] += 1
         uses.types[f"({operands}) -> {results or '()'}"] += 1
-        uses.attributes.update(filter(None, [name != "stablehlo.constant" and _attributes(operation)]))
+        if name != "stablehlo.constant" and (attributes := _attributes(operation)):
+            uses.attributes[attributes] += 1
         uses.sources.update([(site.op, site.source)] if site.op or site.source else [])
 
 

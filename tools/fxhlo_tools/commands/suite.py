@@ -1,6 +1,7 @@
 """`fxhlo suite`"""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -94,7 +95,7 @@ def _recipes(call: argparse.Namespace, terminal: Terminal) -> list["Recipe"]:
     from fxhlo_tools.suite import cases
 
     # Eager goes first and raises for bad data, so a case needs no checks that were not asked for.
-    settings = Options(**options.from_call(call) | {"checks": bool(call.checks)})
+    settings = replace(Options(**options.from_call(call)), checks=bool(call.checks))
     if call.all_ops:
         known = {hlo.dtype_name(dtype): dtype for dtype in hlo.DTYPES}
         names = dict.fromkeys(filter(None, [call.dtype, *(call.dtypes or "").split(",")]))
