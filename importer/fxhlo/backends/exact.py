@@ -33,7 +33,7 @@ def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None
     if has_simplifier:
         hide_operands(module)
     else:
-        editing.rewrite(module, {"pad": _cropped_by_slice})
+        editing.rewrite(module, {"pad": _cropped_by_slice, "broadcast_in_dim": _without_unit_axes})
 
 
 def _sum_with_zero(operation: Any, x: Value, y: Value) -> Value | None:
@@ -98,6 +98,20 @@ def _cropped_by_slice(pad: Any, x: Value, fill: Value) -> Value | None:
     for axis, (before, size) in enumerate(zip(low, pad.result.type.shape)):
         padded = hlo.slice_axis(padded, axis, max(-before, 0), size)
     return padded
+
+
+def _without_unit_axes(broadcast: Any, x: Value) -> Value | None:
+    """XLA stretches an axis of size 1 in three steps, which it leaves to the simplifier to join.
+
+    Fused into a reduction by YNNPACK as they are, they give wrong numbers or write out of bounds.
+    """
+    axes, shape = [*broadcast.attributes["broadcast_dimensions"]], broadcast.result.type.shape
+    if all(size == shape[axis] for size, axis in zip(x.shape, axes)):
+        return None
+    kept = {axis: size for size, axis in zip(x.shape, axes) if size != 1}
+    if (source := editing.producer(x.handle)) and source.name == "stablehlo.reshape":
+        x = editing.value(source.operands[0])
+    return hlo.broadcast_in_dim(hlo.reshape(x, [*kept.values()]), shape, kept)
 
 
 def hide_operands(module: Any) -> None:

@@ -265,3 +265,12 @@ def test_the_checker_takes_no_lost_subnormal_for_a_tie():
     assert not report.ok and "subnormal" in str(report)
     report = fxhlo.check(lambda x: x.erfc().log(), (x := torch.tensor([9.5, 1.0]),))
     assert report.ok == fxhlo.export(lambda x: x.erfc().log(), (x,))(x).isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(512, 7, 32), (512, 1, 7, 32)])
+def test_a_large_reduction_that_is_broadcast_along_its_first_axis(shape):
+    def spread(x):
+        return x.amax(0, keepdim=True).expand(2, *x.shape[1:]) * 2, x.amin(0).expand(2, *x.shape[-2:]) + 1
+
+    x = torch.randn(shape)
+    torch.testing.assert_close(fxhlo.export(spread, (x,))(x), spread(x), rtol=0, atol=0)
