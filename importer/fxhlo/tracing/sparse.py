@@ -118,7 +118,7 @@ def _from_dense(_: Any, x: Tensor, *, layout: torch.layout = torch.sparse_coo) -
 def _from_coordinates(
     _: Any, indices: Any, values: Any, size: Any = None, *, dtype: Any = None, **others: Any
 ) -> Sparse:
-    indices, values = torch.as_tensor(indices), torch.as_tensor(values, dtype=dtype)
+    indices, values = torch.as_tensor(indices), torch.atleast_1d(torch.as_tensor(values, dtype=dtype))
     if size is None or len(size) != 2 or values.dim() != 1:
         raise UnsupportedError("a sparse tensor can be imported only as a matrix whose size is given")
     return Sparse(indices[0], indices[1], values, size, torch.sparse_coo)
