@@ -7,7 +7,7 @@ from fxhlo_maps.hlo import Value
 from fxhlo_maps.hlo.elementwise import known_number
 from fxhlo_maps.registry import elementwise
 from fxhlo_maps.rules.control.domains import check_unless_empty
-from fxhlo_maps.rules.pointwise.floats import copy_sign, truncate
+from fxhlo_maps.rules.pointwise.floats import truncate
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -47,7 +47,7 @@ def floor_divide(x: Value, y: Value) -> Value:
     quotient = (x - rest) / y - overshoots
     whole = hlo.floor(quotient)
     whole = hlo.select(quotient - whole > 0.5, whole + 1, whole)
-    return hlo.select(y == 0, x / y, copy_sign(whole, x / y))
+    return hlo.select(y == 0, x / y, hlo.select(whole == 0, x / y * 0, whole))
 
 
 @elementwise(aten.remainder, prims.remainder)

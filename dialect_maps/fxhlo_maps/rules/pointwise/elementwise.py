@@ -8,7 +8,6 @@ import torch
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import Scalar, Value
 from fxhlo_maps.registry import elementwise
-from fxhlo_maps.rules.pointwise.floats import copy_sign
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -44,7 +43,8 @@ def sinh(x: Value) -> Value:
         a, b = hlo.real(x), hlo.imag(x)
         return hlo.complex(sinh(a) * hlo.cos(b), cosh(a) * hlo.sin(b))
     grown = hlo.expm1(abs(x))
-    return copy_sign(hlo.select(abs(x) < _LARGE, 0.5 * (grown + grown / (grown + 1)), _half_exp(abs(x))), x)
+    size = hlo.select(abs(x) < _LARGE, 0.5 * (grown + grown / (grown + 1)), _half_exp(abs(x)))
+    return hlo.select(x > 0, size, hlo.select(x < 0, -size, x))
 
 
 @elementwise(aten.cosh, prims.cosh)
