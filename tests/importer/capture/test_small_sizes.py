@@ -112,7 +112,7 @@ def test_a_decision_in_training():
     model = Loss(lambda x, w: centred(x * w).square().sum(), w=torch.randn(3))
     program = assert_gradients_match(model, *rows(4, 2), dynamic_shapes=ROWS)
     with pytest.raises(fxhlo.InputError, match=line_of(centred, 1)):
-        program(torch.ones(1, 3))
+        first_trace(program)(torch.ones(1, 3))
 
 
 def test_training_takes_a_batch_of_one_and_an_empty_one():
