@@ -44,6 +44,8 @@ class Plan:
         raise Again
 
     def drop(self, site: Site) -> NoReturn:
+        if unknown := self._unknown_tables():
+            self.know(unknown)
         if site.kind == "call":
             self.pin(site)
         self.sites.discard(site)
@@ -68,6 +70,9 @@ class Plan:
         self.is_single = True
         raise Again
 
+    def _unknown_tables(self) -> set[str]:
+        return self.read_tables.keys() - self.known_tables - self.written_tables
+
     def forget(self, table: str) -> NoReturn:
         self.known_tables.remove(table)
         self.written_tables.add(table)
@@ -75,7 +80,7 @@ class Plan:
 
     def retreat(self) -> bool:
         """After a failure, follow fewer paths, since the model may have met a symbol where it needs a number."""
-        if unknown := self.read_tables.keys() - self.known_tables - self.written_tables:
+        if unknown := self._unknown_tables():
             self.known_tables |= unknown
             self.is_single = True
             return True

@@ -1,6 +1,7 @@
 """An input that is a table of sizes, such as the grid of each image, can be traced as the example's, with one check.
 
-Its numbers start as symbols. They are the example's once Python needs one, a shape multiplies two, or the trace fails.
+Its numbers start as symbols. They are the example's once Python needs one, a shape multiplies two, paths do not join,
+or the trace fails.
 """
 
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from fxhlo.capture.graphs import result_type
 from fxhlo.tracing.plan import Plan
 
 _INTEGERS = (torch.int32, torch.int64)
+_MOST_COLUMNS = 4  # more are rather ids, or a mask
 
 
 class Tables:
@@ -46,6 +48,7 @@ class Tables:
             return self._inputs.get(node)
         value = node.meta["val"]
         is_table = source.is_input and getattr(value, "dtype", None) in _INTEGERS and value.dim() == 2
+        is_table = is_table and isinstance(value.shape[1], int) and value.shape[1] <= _MOST_COLUMNS
         return frozenset([source.name]) if is_table and source.name not in self._plan.written_tables else None
 
     def need(self, size: sympy.Basic) -> None:
