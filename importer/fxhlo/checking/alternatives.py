@@ -25,7 +25,10 @@ def is_as_right(step: Step, result: Node, ours: Mapping[Node, torch.Tensor], lim
     """Whether a result that is not eager's is another right one."""
     packet, position = packet_of(step.node), _position(step, result)
     if packet in _ORDERINGS and has_alternatives(step, result):
-        return _picks_equal_elements(_arguments(step), ours[result], step.results[result])
+        arguments, pair = _arguments(step), (ours[result], step.results[result])
+        if position == 0 and packet is aten.topk:
+            return not compare(*(each.sort(arguments["dim"]).values for each in pair)).error
+        return _picks_equal_elements(arguments, *pair)
     invariants = _INVARIANTS.get(packet, {}).get(position)
     if invariants is None or any(ours[node].shape != x.shape for node, x in step.tensors.items()):
         return False
@@ -45,7 +48,8 @@ def is_a_basis(step: Step, result: Node) -> bool:
 def has_alternatives(step: Step, result: Node) -> bool:
     packet, position = packet_of(step.node), _position(step, result)
     is_position = packet in _ORDERINGS and (packet is aten.argsort or position == 1)
-    return is_position or position in _INVARIANTS.get(packet, {})
+    is_unordered = packet is aten.topk and not _arguments(step)["sorted"]
+    return is_position or is_unordered or position in _INVARIANTS.get(packet, {})
 
 
 def fix_signs(step: Step) -> None:
@@ -80,7 +84,10 @@ def _picks_equal_elements(arguments: Arguments, ours: torch.Tensor, expected: to
         return False
     ours, expected = (each.to(x.device) if each.dim() == x.dim() else each.unsqueeze(axis) for each in (ours, expected))
     is_valid = ((ours >= 0) & (ours < x.shape[axis])).all() and ours.sort(axis).values.diff(dim=axis).all()
-    return bool(is_valid) and not compare(x.gather(axis, ours), x.gather(axis, expected)).error
+    if not is_valid:
+        return False
+    picked = [x.gather(axis, each) for each in (ours, expected)]
+    return not compare(*(each if arguments.get("sorted", True) else each.sort(axis).values for each in picked)).error
 
 
 # Each of the following gives matrices, with elements of at most about 1, that all right results have in common.

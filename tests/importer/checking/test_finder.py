@@ -290,3 +290,15 @@ def test_composites_and_targets_are_searched_too():
     for options in ({"composites": [torch.nn.GroupNorm, aten.sin]}, {"target": "tiled"}, {"target": "narrow"}):
         report = fxhlo.check(Marked(4), (torch.randn(2, 4, 5),), **options, **WRONG_SIN)
         assert [node.op for node in report.nodes if node.at_fault] == ["aten.sin.default"], report
+
+
+def test_unsorted_topk_may_come_in_any_order():
+    def mixed(x):
+        values, positions = x.topk(6, sorted=False)
+        return (values * positions).sum(-1)
+
+    x = torch.rand(4, 9)
+    assert not x.topk(6, sorted=False).indices.equal(x.topk(6).indices)
+    assert fxhlo.check(mixed, (x,), every_node=True)
+    smallest = {aten.topk: lambda x, k, *_: tuple(each[:, :k] for each in x.sort())}
+    assert not fxhlo.check(mixed, (x,), decompositions=smallest, every_node=True)
