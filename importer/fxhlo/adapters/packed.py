@@ -27,7 +27,8 @@ def unpacked(packed: Any) -> dict[str, Unpacked]:
     """Its layers by name. A recurrent cell has two, and an object that is not `torch.ao`'s has none."""
     kind = packed._type().name()
     if kind == "LinearPackedParamsBase":
-        return {"": Unpacked(*packed.__getstate__()[0], {})}
+        weight, bias = packed.__getstate__()[0]
+        return {"": Unpacked(weight, bias, {})}
     if kind == "CellParamsBase":
         _, _, _, flags, layers = packed.__getstate__()[0]
         return {
@@ -38,5 +39,6 @@ def unpacked(packed: Any) -> dict[str, Unpacked]:
         return {"": Unpacked(torch.ops.quantized.embedding_bag_unpack(packed), None, {"bits": packed.bit_rate()})}
     if kind in ("Conv2dPackedParamsBase", "Conv3dPackedParamsBase"):
         names = ("stride", "padding", "dilation", "groups", *["output_padding"] * packed.transpose())
-        return {"": Unpacked(*packed.unpack(), {name: getattr(packed, name)() for name in names})}
+        weight, bias = packed.unpack()
+        return {"": Unpacked(weight, bias, {name: getattr(packed, name)() for name in names})}
     return {}

@@ -99,7 +99,7 @@ class Inliner(Rewriter):
     def _on_copies(self, name: str, op: schemas.Op, kwargs: Any, origin: Node) -> Any:
         """A custom op that writes, as torch wraps it. What it writes to may be given by strides into another tensor."""
         bases = [base.meta["val"] for base in kwargs.get("_all_bases", ())]
-        orders = [sorted(range(x.dim()), key=lambda axis, x=x: -example_value(x.stride(axis))) for x in bases]
+        orders = [*map(_outermost_first, bases)]
         if any(key.endswith("_storage_offset") for key in kwargs) and not all(map(_is_packed, bases, orders)):
             raise UnsupportedError(f"{op} writes to a view of a tensor that is itself part of a larger one")
 
@@ -148,6 +148,10 @@ class Inliner(Rewriter):
         recorded = self.lowerings.tracer.record(replay, argument_types(inputs), {})
         origin = next(node for node in span if schemas.has_schema(node.target) or node in outputs)
         return dict(zip(outputs, self._splice(recorded, [copies[node] for node in _tensors(inputs)], origin)))
+
+
+def _outermost_first(x: torch.Tensor) -> list[int]:
+    return sorted(range(x.dim()), key=lambda axis: -example_value(x.stride(axis)))
 
 
 def _is_packed(x: torch.Tensor, order: Sequence[int]) -> bool:

@@ -126,7 +126,8 @@ def _dynamic_linear(x: Tensor, layer: _Layer, reduce_range: bool = False) -> Ten
 
 def _cell(kind: str, x: Tensor, state: Any, from_input: _Layer, from_state: _Layer, *biases: Any) -> Any:
     state = state if kind == "lstm" else [state]
-    results = CELLS[kind](_dynamic_linear(x, from_input, True), _dynamic_linear(state[0], from_state, True), *state)
+    cell: Any = CELLS[kind]
+    results = cell(_dynamic_linear(x, from_input, True), _dynamic_linear(state[0], from_state, True), *state)
     return tuple(results) if kind == "lstm" else results[0]
 
 
@@ -137,13 +138,14 @@ def _recurrent(kind: str, x: Tensor, start: Any, cells: Sequence[Any], *settings
     _, layers, dropout, is_training, is_bidirectional, batch_first = settings
     x, starts, ends = x.transpose(0, 1) if batch_first else x, start if kind == "lstm" else [start], []
     directions = 2 if is_bidirectional else 1
+    cell: Any = CELLS[kind]
     for layer in range(layers):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
             (from_input, from_state), state, hidden = cells[index], [each[index] for each in starts], []
             order = slice(None, None, -1 if index % directions else 1)
             for step in _dynamic_linear(x, from_input).unbind()[order]:
-                state = CELLS[kind](step, _dynamic_linear(state[0], from_state), *state)
+                state = cell(step, _dynamic_linear(state[0], from_state), *state)
                 hidden.append(state[0])
             outputs.append(torch.stack(hidden[order]))
             ends.append(state)

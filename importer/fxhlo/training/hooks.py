@@ -22,7 +22,7 @@ class _Withheld(dict[Any, Any]):
             "a step hook may read the parameters and their gradients, not the optimiser's state or rates"
         )
 
-    get = items = values = __setitem__ = __missing__  # type: ignore[assignment]
+    get = items = values = __setitem__ = __missing__
 
 
 def hooked(traced: TracedOptimizer, fakes: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -44,7 +44,8 @@ def _columns(regions: Value, images: Size) -> tuple[Value, list[Value]]:
     return checked(image.to(hlo.INDEX), images), corners
 
 
-def _cells(height: Size, width: Size, dtype: torch.dtype) -> list[Value]:
+def _cells(counts: Shape, dtype: torch.dtype) -> list[Value]:
+    height, width = counts
     return [hlo.iota([1, height, 1], 1, dtype), hlo.iota([1, 1, width], 2, dtype)]
 
 
@@ -78,7 +79,7 @@ class _Alignment:
         self.image, corners = _columns(regions, shape[0])
         x1, y1, x2, y2 = (each * scale - (0.5 if aligned else 0) for each in corners)
         self.axes = []
-        for start, end, cell, count, size in zip((y1, x1), (y2, x2), _cells(*cells, regions.dtype), cells, shape[2:]):
+        for start, end, cell, count, size in zip((y1, x1), (y2, x2), _cells(cells, regions.dtype), cells, shape[2:]):
             length = (end - start if aligned else hlo.maximum(end - start, 1)) / count
             samples = hlo.full_like(length, ratio) if ratio > 0 else hlo.ceil(length)
             self.axes.append(_Axis(start + cell * length, length, samples, size))
@@ -131,7 +132,7 @@ def pool(x: Value, regions: Value, scale: float, height: Size, width: Size) -> l
         bounds = hlo.floor(cell * length), hlo.ceil((cell + 1) * length)
         return [hlo.clamp((start + each).to(hlo.INDEX), 0, size) for each in bounds]
 
-    cells = _cells(height, width, regions.dtype)
+    cells = _cells((height, width), regions.dtype)
     (top, bottom), (left, right) = map(edges, (y1, x1), (y2, x2), cells, (height, width), x.shape[2:])
 
     def compare(row: Value, column: Value, best: Value, where: Value) -> list[Value]:
