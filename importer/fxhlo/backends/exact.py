@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo.backends import subnormals
+from fxhlo.backends import repeated_axes, subnormals
 from fxhlo.transforms import editing, quantized_types
 from fxhlo.transforms.editing import op_names
 from fxhlo.transforms.modules import operations_in
@@ -30,6 +30,8 @@ def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None
         editing.rewrite(module, {"divide": rounded_quotient})
     editing.rewrite(module, {"add": _sum_with_zero, "subtract": _sum_with_zero})
     round_products(module)
+    if platform == "cpu":
+        repeated_axes.keep_from_reductions(module)
     if has_simplifier:
         hide_operands(module)
     else:

@@ -1,6 +1,7 @@
 """The compiled whole computes what eager does, step by step, on every route."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -274,3 +275,16 @@ def test_a_large_reduction_that_is_broadcast_along_its_first_axis(shape):
 
     x = torch.randn(shape)
     torch.testing.assert_close(fxhlo.export(spread, (x,))(x), spread(x), rtol=0, atol=0)
+
+
+def test_a_sum_along_a_broadcast_is_not_left_to_racing_threads():
+    def sums(x):
+        twice = (x - x.sum(1, keepdim=True))[None].expand(2, *x.shape)
+        return twice.sum(0), twice.mT.amax(0)
+
+    x = torch.randn(16, 512, 32)
+    program = fxhlo.export(sums, (x,))
+    for _ in range(20):
+        torch.testing.assert_close(program(x), sums(x), rtol=1e-4, atol=1e-4)
+    fusions = re.findall(r"%fused_computation.*?\n}", program.compiled_text(x), re.DOTALL)
+    assert not any(re.search(r"f32\[2,.* broadcast\(", each) and " reduce(" in each for each in fusions)

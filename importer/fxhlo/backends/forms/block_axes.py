@@ -5,14 +5,11 @@ from typing import Any, Literal
 
 from jax.extend.mlir.dialects import stablehlo
 
-from fxhlo.transforms.bounding.moves import ELEMENTWISE
-from fxhlo.transforms.editing import op_names
+from fxhlo.transforms.elementwise import ELEMENTWISE
 
 Role = Literal["row", "column"]
 # An axis may hold the rows several times over, as it does for query heads that are stacked.
 Roles = frozenset[tuple[int, Role]]
-
-POINTWISE = op_names(" ".join([*ELEMENTWISE, "divide", "remainder"]))
 
 
 def reshaped(roles: Roles, old: list[int], new: list[int]) -> Roles | None:
@@ -40,7 +37,7 @@ def product_axes(op: Any) -> list[tuple[int | None, int | None, int | None]]:
 def _indices(op: Any) -> list[tuple[int | None, ...]] | None:
     """Likewise for any op of one result that only moves, maps or folds elements."""
     rank = op.results[0].type.rank
-    if op.name in POINTWISE:
+    if op.name in ELEMENTWISE:
         return [(*(axis if x.type.rank else None for x in op.operands), axis) for axis in range(rank)]
     if op.name == "stablehlo.dot_general":
         return list(product_axes(op))

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fxhlo.backends.forms.block_axes import POINTWISE, Roles, axis_of, spread
+from fxhlo.backends.forms.block_axes import Roles, axis_of, spread
 from fxhlo.transforms import editing
 from fxhlo.transforms.editing import producer
+from fxhlo.transforms.elementwise import ELEMENTWISE
 
 _FEWEST_ELEMENTS = 2**23
 _LEAST_GROWTH = 8  # over the operands, which a product of activations and weights does not reach
@@ -139,7 +140,7 @@ class Plan:
         """What a value holds where the mask hides the matrix, if all else is finite. NaN if that is not one number."""
         if handle not in known:
             known[handle] = _number(handle)
-            if handle in self.matrices and (op := producer(handle)).name in POINTWISE | _MOVES:
+            if handle in self.matrices and (op := producer(handle)).name in ELEMENTWISE | _MOVES:
                 known[handle] = _result_of(
                     op.name.removeprefix("stablehlo."), [self._hidden(x, known) for x in op.operands]
                 )

@@ -28,14 +28,10 @@ from fxhlo.transforms.bounding.padded import (
 )
 from fxhlo.transforms.bounding.reshaping import reshaped
 from fxhlo.transforms.bounding.tensors import Tensors
+from fxhlo.transforms.elementwise import ELEMENTWISE
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import Size, Value, sizes
-
-ELEMENTWISE = """abs add and atan2 cbrt ceil clamp compare complex convert cosine count_leading_zeros exponential
-    exponential_minus_one floor imag is_finite log log_plus_one logistic maximum minimum multiply negate not or popcnt
-    power real reduce_precision round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
-    shift_right_logical sign sine sqrt subtract tan tanh uniform_dequantize uniform_quantize xor""".split()
 
 
 def elementwise(tensors: Tensors, op: Any, *operands: Padded) -> Padded:
@@ -237,7 +233,7 @@ def scatter(tensors: Tensors, op: Any, x: Padded, index: Padded, updates: Padded
 
 
 FORMS = {
-    **dict.fromkeys(ELEMENTWISE, elementwise),
+    **{name.removeprefix("stablehlo."): elementwise for name in ELEMENTWISE},
     **dict.fromkeys(("divide", "remainder"), division),
     **dict.fromkeys(("broadcast_in_dim", "dynamic_broadcast_in_dim"), broadcast_in_dim),
     **dict.fromkeys(("reshape", "dynamic_reshape"), reshape),
