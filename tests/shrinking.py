@@ -26,7 +26,7 @@ WIDTHS = re.compile(
     r"|.*_dims?(_per_stage)?|dim(_\w+)?|d_\w+|dff|n_embd|.*_rank|.*_channels?(_list)?|.*_units|.*_width|num_filters"
     r"|.*_(in|out)_features|.*feedforward|.*_d_(ssm|head|state)|mamba_headdim|coordinate_size|shape_size"
     r"|(mask|fpn)_feature_size|num_pos_feats|query_pre_attn_scalar|intra_bottleneck_size|hc_lowrank"
-    r"|upsample_groups|out_features)"
+    r"|upsample_groups|.*_dimension|out_features)"
 )
 LAYER_COUNTS = re.compile(r"(?!.*(shared|dense|max_window|nextn))(\w*_layers?|layers|(\w+_)?depth|num_blocks)")
 LAYER_INDICES = re.compile(r".*(ind(ex|ic)es|idxs|_ids|layers?|_blocks)")
@@ -45,7 +45,9 @@ LENGTHS = {
     r"sliding_window(_size)?|attention_window|(mamba_)?chunk_size|attention_chunk_size|index_topk": 8,
     r"max_source_positions": 48,
     r"num_queries": 10,
-    r"resolution": 32,
+    r"resolution|canvas_length": 32,
+    r"context_length": 128,
+    r"H_cycles|L_cycles": 1,
     r"frames_per_clip|num_frames": 4,
 }
 

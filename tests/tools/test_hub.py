@@ -111,6 +111,12 @@ def test_both_halves_of_llava_are_checked(fxhlo_command, saved):
     fxhlo_command("dump", name, "--size", "length=3").assert_one_line(2, "at least 4")
 
 
+def test_a_model_whose_image_token_is_outside_its_vocabulary_gets_text(fxhlo_command, saved):
+    edit_config(folder := saved("LlavaForConditionalGeneration"), image_token_index=32_000)
+    result = fxhlo_command("dump", f"hf:{folder}")
+    assert result.status == 0 and "no images" in result.err and "does not reach its model.vision_tower" in result.err
+
+
 def test_a_model_with_a_medium_that_gets_no_input_is_refused(fxhlo_command, saved):
     edit_config(folder := saved("LlavaForConditionalGeneration"), vision_feature_layer=7)
     fxhlo_command("check", f"hf:{folder}").assert_one_line(1, "holds its images", "IndexError", "file.py:function")

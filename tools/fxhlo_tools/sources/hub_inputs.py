@@ -71,13 +71,11 @@ def with_example(module: Any, source: str, note: Callable[[str], None], processo
     """`processor` gives the model's image processor, or raises."""
     search = _Search(module, functools.cache(processor))
     whole = search.media()
-    # Video mostly goes through the tower for images, so a model is still whole without it.
-    stills = [{medium: whole[medium] for medium in whole if medium != "video"}] * ({"image", "video"} <= whole.keys())
-    for media in (whole, *stills):
+    for media, omission in search.attempts(whole):
         for choice in itertools.islice(search.choices(media), _MOST_CALLS):
             if model := search.fitted(choice):
-                if media != whole:
-                    note(f"{source}: no example is known that holds video beside images, so it is given only images.")
+                if omission:
+                    note(f"{source}: {omission}.")
                 if idle := search.idle_parts():
                     note(f"{source}: the example does not reach its {', '.join(idle)}.")
                 return model
@@ -101,6 +99,17 @@ class _Search:
         if "grid_thw" in maker.accepted:  # a vision tower alone, whatever it calls its pixels
             media["image"] = maker.accepted[0]
         return media
+
+    def attempts(self, media: dict[str, str]) -> Iterator[tuple[dict[str, str], str]]:
+        """All the media, and then fewer, with the reason."""
+        yield media, ""
+        if {"image", "video"} <= media.keys():  # video mostly goes through the tower for images
+            stills = {medium: key for medium, key in media.items() if medium != "video"}
+            yield stills, "no example is known that holds video beside images, so it is given no video"
+        if lost := [medium for medium in media if hub_text.lacks_placeholder(self.maker, medium)]:
+            words = " and ".join(map(_WORDS.__getitem__, lost))
+            rest = {medium: key for medium, key in media.items() if medium not in lost}
+            yield rest, f"it is given no {words}, since the token that holds their place is outside its vocabulary"
 
     def choices(self, media: dict[str, str]) -> Iterator[Choice]:
         """The likeliest first."""

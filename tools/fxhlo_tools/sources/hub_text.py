@@ -23,11 +23,18 @@ def placeholder(maker: Maker, medium: str, names: tuple[str, ...] = _PLACEHOLDER
     return found if isinstance(found, int) else None
 
 
+def lacks_placeholder(maker: Maker, medium: str) -> bool:
+    """As when a vocabulary was shrunk, and the ids of its special tokens were not."""
+    return (placeholder(maker, medium) or 0) >= _vocabulary(maker)
+
+
 def places(maker: Maker, counts: Mapping[str, int]) -> list[tuple[int, int]]:
     """The ids that each row starts with, and the kind of each."""
     row = []
     for medium, count in counts.items():
         opening, closing = (placeholder(maker, medium, names) for names in (_OPENING, _CLOSING))
+        if opening is not None and closing is None:  # the model still counts a token there
+            closing = _vocabulary(maker) // 2
         edges = [[(each, 0)] if each is not None and each < _vocabulary(maker) else [] for each in (opening, closing)]
         row += edges[0] + [(placeholder(maker, medium) or 0, _KINDS[medium])] * count + edges[1]
     return row
