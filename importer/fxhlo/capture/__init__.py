@@ -66,6 +66,7 @@ class Captured:
     holders: dict[str, str] = field(default_factory=dict)  # see `merge_tied_weights`
     is_partial: bool = False  # whether the model has paths that the graph lacks
     assigns: bool = False  # whether the model changes anything in Python, which another of its methods could read
+    assigned_numbers: dict[str, torch.dtype] = field(default_factory=dict)  # those changes that could have been state
 
 
 def from_exported(program: ExportedProgram) -> Captured:

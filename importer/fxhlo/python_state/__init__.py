@@ -13,7 +13,7 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.capture import Captured, locations
 from fxhlo.python_state import changes, holders
 from fxhlo.python_state.calls import Calls, owner_of
-from fxhlo.python_state.carrying import fits
+from fxhlo.python_state.carrying import fits, number_types
 from fxhlo.python_state.changes import Change
 from fxhlo.python_state.draws import Draws
 from fxhlo.python_state.likeness import draws_numbers
@@ -44,6 +44,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
             captured = _trace(calls, route)
             changed = calls.changes
             captured.assigns = bool(changed or calls.carrier.tensors)
+            captured.assigned_numbers = number_types(changed)
             if calls.draws.torch_seeded_at and any(map(draws_numbers, captured.graph.nodes)):
                 raise UnsupportedError(
                     f"the model seeds torch's generator (at {calls.draws.torch_seeded_at}), so that eager repeats its "

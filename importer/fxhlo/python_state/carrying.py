@@ -90,19 +90,16 @@ class Carrier:
     def add_numbers(self, name: str, changes: Sequence[Change]) -> bool:
         """The number of this name, and its like in other layers."""
         keys = [change.slot.key for change in changes if change.name == name]
+        dtypes = number_types(changes)
         found = {
             change.name: change
             for change in changes
-            if change.slot.key in keys
-            and change.name not in self.tensors
-            and not isinstance(change.slot.holder, holders.Fixed)
-            if (type(change.old) is bool) == (type(change.new) in (bool, torch.SymBool))
+            if change.slot.key in keys and change.name in dtypes.keys() - self.tensors.keys()
+            if not isinstance(change.slot.holder, holders.Fixed)
             if self.takes_flags or type(change.old) is not bool
-            if type(change.old) in (bool, int, float) and type(change.new) in NUMBERS and abs(change.old) < 2**63
         }
         for change in found.values():
-            dtype = torch.float64 if type(change.old) is float else NUMBERS[type(change.new)]
-            self.tensors[change.name] = torch.tensor(change.old, dtype=dtype, device="cpu")
+            self.tensors[change.name] = torch.tensor(change.old, dtype=dtypes[change.name], device="cpu")
         self.numbers |= found
         self.latest = list(found.values())
         return name in found
@@ -187,6 +184,16 @@ class Carrier:
                 if source.role is Role.CONSTANT and _is_tensor(source.example, tensor):
                     sources[index] = source._replace(name=name, role=Role.BUFFER)
         return replace(captured, sources=sources)
+
+
+def number_types(changes: Sequence[Change]) -> dict[str, torch.dtype]:
+    """For each number or flag that has changed, the dtype that would carry it."""
+    return {
+        change.name: torch.float64 if type(change.old) is float else NUMBERS[type(change.new)]
+        for change in changes
+        if type(change.old) in (bool, int, float) and type(change.new) in NUMBERS and abs(change.old) < 2**63
+        if (type(change.old) is bool) == (type(change.new) in (bool, torch.SymBool))
+    }
 
 
 def fits(old: Any, new: Any) -> bool:

@@ -42,7 +42,8 @@ def later_difference(calls: Calls, route: Route, example: Any, captured: Capture
     module = torch.nn.Module()
     module.model, module.forward = calls.owner, probe.forward
     args = [pytree.tree_map_only(torch.Tensor, _another, probe.examples) for _ in range(_MOST_CALLS)]
-    likeness = Likeness(route.record(module, (args,), ([probe.dynamic_shapes] * _MOST_CALLS,)))
+    shapes = ([probe.dynamic_shapes] * _MOST_CALLS,) if probe.examples else None  # torch takes none for no inputs
+    likeness = Likeness(route.record(module, (args,), shapes))
 
     (tree, *trees), count = probe.trees, len(probe.examples)
     if len(probe.trees) == _MOST_CALLS or any(each != tree for each in trees):
