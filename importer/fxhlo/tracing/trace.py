@@ -273,15 +273,8 @@ class Trace:
         fixed = {}
         for symbol, size in self._fixed().items():
             # Sizes that an op has found equal are fixed together, by a guard on any one of them.
-            pins = (
-                guard for guard in lines if isinstance(guard, sympy.Eq) and guard.lhs.is_Symbol and guard.rhs == size
-            )
-            cause = next(pins, None)
-            cause = (
-                next((guard for guard in reversed(lines) if symbol in guard.free_symbols), None)
-                if cause is None
-                else cause
-            )
+            pins = [guard for guard in lines if _fixes_at(guard, size)]
+            cause = next(iter(pins or [guard for guard in reversed(lines) if symbol in guard.free_symbols]), None)
             line = lines.get(cause, "")
             if self.is_training or cause in self.paths.needed_by_ops:
                 raise UnsupportedError(
@@ -310,6 +303,16 @@ class Trace:
         return sizes.substituted(
             size, {symbol: internals.expression(self.tracer.sandbox.number(symbol)) for symbol in size.free_symbols}
         )
+
+
+def _fixes_at(guard: Any, size: int) -> bool:
+    """Whether this is an equation in one symbol, which holds at this size."""
+    is_equation = isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1
+    return (
+        is_equation
+        and guard.lhs.is_polynomial()
+        and sizes.substituted(guard, dict.fromkeys(guard.free_symbols, size)) is True
+    )
 
 
 def _as_output(leaf: Any) -> Any:
