@@ -99,6 +99,7 @@ class Builder:
         self.functions: dict[str, str] = {}  # the name of each composite's decomposition, by its text
         self.narrow = False  # whether 64-bit types will be made 32-bit ones in the end
         self.layout: str | None = None  # of every convolution, if the consumer has one: see channels.py
+        self.has_loops = True  # whether the consumer does. If not, only those of a known length can be written out.
         self.draws = 0
         self.fresh_symbols = 0
         self._types: dict[TensorType, Any] = {}

@@ -49,6 +49,7 @@ def lower(captured: Captured, prepared: Prepared, lowerings: Lowerings) -> Lower
         builder.examples = captured.facts.examples
         builder.narrow = lowerings.options.bundle.narrow
         builder.layout = lowerings.options.layout
+        builder.has_loops = (ops := lowerings.options.ops) is None or "while" in ops
         builder.scope.is_checked = lowerings.options.checks is not False
         try:
             lowered = _Main(captured, lowerings, builder).build(prepared)
