@@ -25,5 +25,5 @@ def import_captured(captured: Captured, options: Options) -> Runtime:
         lowered = narrowed(lowered, is_checked=options.checks is not False)
     lowered = with_checks(lowered, in_signature=bool(options.checks) or captured.is_partial)
     lowered = finishing.folded(lowered, into_weights=options.weights == "constants")
-    lowered = finishing.legalized(lowered)
+    lowered = finishing.legalized(finishing.without_unread_weights(lowered))
     return Runtime(replace(lowered, traced=(captured, options)), backend)
