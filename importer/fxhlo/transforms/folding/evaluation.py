@@ -59,7 +59,7 @@ def known(handle: Any, depth: int = _DEPTH) -> Array | None:
         if operands[-1] is None:
             return None
     results = evaluated(source, operands, _TERMS)  # type: ignore[arg-type]
-    return results and results[handle.result_number]
+    return results[handle.result_number] if results else None
 
 
 def known_number(handle: Any) -> Any:
@@ -93,9 +93,21 @@ def _broadcast(operation: Any, shape: Any, dtype: np.dtype, x: Array) -> Array:
 
 
 def _slice(operation: Any, shape: Any, dtype: np.dtype, x: Array) -> Array:
-    return x[
-        (*map(slice, *(operation.attributes[name] for name in ("start_indices", "limit_indices", "strides"))), ...)
-    ]
+    bounds = (operation.attributes[name] for name in ("start_indices", "limit_indices", "strides"))
+    index: Any = (*map(slice, *bounds), ...)
+    return x[index]
+
+
+def _transpose(operation: Any, shape: Any, dtype: np.dtype, x: Array) -> Array:
+    return x.transpose([*operation.attributes["permutation"]])
+
+
+def _reverse(operation: Any, shape: Any, dtype: np.dtype, x: Array) -> Array:
+    return np.asarray(np.flip(x, tuple(operation.attributes["dimensions"])))
+
+
+def _reshape(operation: Any, shape: Any, x: Array) -> Array:
+    return x.reshape(shape)
 
 
 def _window(x: Array, shape: Sequence[int], starts: Sequence[Array]) -> tuple[Any, ...]:
@@ -239,13 +251,13 @@ _VIEWS: dict[str, Callable[..., Array]] = {
     "constant": lambda operation, *_: arrays.read(operation),
     "iota": _iota,
     "broadcast_in_dim": _broadcast,
-    "transpose": lambda operation, shape, dtype, x: x.transpose([*operation.attributes["permutation"]]),
-    "reverse": lambda operation, shape, dtype, x: np.asarray(np.flip(x, [*operation.attributes["dimensions"]])),
+    "transpose": _transpose,
+    "reverse": _reverse,
     "slice": _slice,
     "dynamic_slice": lambda operation, shape, dtype, x, *starts: x[_window(x, shape, starts)],
 }
 _OTHERS: dict[str, Callable[..., Any]] = {
-    "reshape": lambda operation, shape, x: x.reshape(shape),
+    "reshape": _reshape,
     "concatenate": lambda operation, shape, *parts: np.concatenate(parts, operation.attributes["dimension"].value),
     "dynamic_update_slice": _update_slice,
     "pad": _pad,

@@ -126,7 +126,7 @@ class _Folder:
             return arrays.constant(array).handle
         # By its contents, since the modules of one program share their tensors by name.
         digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
-        digest.update(arrays.bits(array := np.ascontiguousarray(array)))
+        digest.update(arrays.bits(array := np.ascontiguousarray(array)).view(np.uint8).data)
         name = f"folded@{digest.hexdigest()[:32]}"
         self.large[name] = hlo.from_numpy(array)
         return constants.constant(name, self.large[name]).handle

@@ -33,7 +33,7 @@ def legalize(module: Any, ops: OpSet, is_dynamic: bool = False) -> None:
     if names & {"uniform_quantize", "uniform_dequantize", "bitcast_convert"}:
         quantized_types.make_arithmetic(module)
     # Before the rest, so that a loop's counter is a constant by the time that its uses are rewritten.
-    steps = {"while": control.unroll, "if": control.run_both_sides}
+    steps: dict[str, editing.Rewrite] = {"while": control.unroll, "if": control.run_both_sides}
     for _ in range(2):  # an inner loop's length may follow from the outer one's counter
         editing.rewrite(module, {name: step for name, step in steps.items() if name in names and name not in ops})
     for _ in range(2):  # folding tidies up after the rewrites, and may itself make an op that the set lacks

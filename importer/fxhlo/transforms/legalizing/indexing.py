@@ -79,7 +79,7 @@ def _component(indices: Value, addresses: geometry.Addresses, at: int, rank: int
         if is_stack and [each.type.shape[axis] for each in source.operands] == [1] * indices.shape[axis]:
             indices, at = editing.value(source.operands[at]), 0
         start, numbers = hlo.select_index(indices, axis, at), known(indices.handle)
-        numbers = None if numbers is None else numbers[(*[slice(None)] * axis, at, ...)]
+        numbers = None if numbers is None else np.moveaxis(numbers, axis, 0)[at, ...]
     shape = [start.shape[addresses.points.index(other)] if other in addresses.points else 1 for other in range(rank)]
     return hlo.reshape(start, shape), None if numbers is None else placed(numbers, addresses.points, rank)
 
@@ -231,5 +231,5 @@ def _scatter(write: Step, operation: Any, x: Value, *others: Value) -> Value | N
     return None if written is None else ungrouped(written, rows.inner, x.shape)
 
 
-for _step in (_replaced, _summed, _combined):
-    rewrite("scatter", hlo.DTYPES)(functools.partial(_scatter, _step))
+for _write in (_replaced, _summed, _combined):
+    rewrite("scatter", hlo.DTYPES)(functools.partial(_scatter, _write))
