@@ -286,5 +286,6 @@ def test_a_sum_along_a_broadcast_is_not_left_to_racing_threads():
     program = fxhlo.export(sums, (x,))
     for _ in range(20):
         torch.testing.assert_close(program(x), sums(x), rtol=1e-4, atol=1e-4)
-    fusions = re.findall(r"%fused_computation.*?\n}", program.compiled_text(x), re.DOTALL)
-    assert not any(re.search(r"f32\[2,.* broadcast\(", each) and " reduce(" in each for each in fusions)
+    compiled = program.compiled_text(x)
+    for name in re.findall(r"kind=kCustom, calls=(%[\w.]+)", compiled):  # YNNPACK's
+        assert not re.search(r"f32\[2,.* broadcast\(", compiled.partition(f"{name} (")[2].partition("\n}")[0])
