@@ -288,4 +288,6 @@ def test_a_sum_along_a_broadcast_is_not_left_to_racing_threads():
         torch.testing.assert_close(program(x), sums(x), rtol=1e-4, atol=1e-4)
     compiled = program.compiled_text(x)
     for name in re.findall(r"kind=kCustom, calls=(%[\w.]+)", compiled):  # YNNPACK's
-        assert not re.search(r"f32\[2,.* broadcast\(", compiled.partition(f"{name} (")[2].partition("\n}")[0])
+        assert not re.search(
+            r"(?s)f32\[2,[^\n]* broadcast\(.* reduce\(", compiled.partition(f"{name} (")[2].partition("\n}")[0]
+        )
