@@ -41,8 +41,8 @@ def load(name: str, location: Location, config: dict[str, Any], dtype: str | Non
     bars.enable_progress_bar() if terminal.shows_progress else bars.disable_progress_bar()
     torch.manual_seed(0)
     try:
-        architecture = getattr(diffusers, str(config["_class_name"]), None)
-        if not (isinstance(architecture, type) and issubclass(architecture, diffusers.ModelMixin)):
+        architecture: Any = getattr(diffusers, str(config["_class_name"]), None)
+        if diffusers.ModelMixin not in getattr(architecture, "__mro__", ()):
             lacks = f"diffusers {diffusers.__version__} has no model called {config['_class_name']}"
             raise LookupError(OWN_CODE if "auto_map" in config else lacks)
         module, loading = architecture.from_pretrained(

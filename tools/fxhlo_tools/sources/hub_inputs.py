@@ -42,7 +42,7 @@ class Form(NamedTuple):
 
     make: Callable[[Sizes], Keywords]
     sizes: Sizes
-    count: int = 2  # of the places that it takes in each row of text
+    places: int = 2  # that it takes in each row of text
 
 
 class Choice(NamedTuple):
@@ -129,7 +129,7 @@ class _Search:
             forms = {medium: form for medium, (_, form) in zip(media, ranked)}
             for text, others, order in itertools.product(texts, lists, orders):
                 placed = [medium for medium in forms if text and self._has_places(medium)]
-                yield Choice(forms, text, others, order, {medium: forms[medium].count for medium in placed})
+                yield Choice(forms, text, others, order, {medium: forms[medium].places for medium in placed})
 
     def _is_wanted(self, name: str) -> bool:
         is_queried = name == "encoder_hidden_states" and "query_embeds" in self.maker.required
@@ -149,7 +149,7 @@ class _Search:
         for at, form in enumerate(forms) if has_text and self._has_places(medium) else ():
             with contextlib.suppress(Exception):
                 count = self._count(medium, form, _sizes_of([form]))
-                return [each._replace(count=count) for each in forms[at:] + forms[:at]]
+                return [each._replace(places=count) for each in forms[at:] + forms[:at]]
         return forms
 
     def _with_and_without_descriptions(self, form: Form, key: str) -> Iterator[Form]:

@@ -28,7 +28,7 @@ class Sound:
         frames = maker.setting("max_length", within=maker.configs[:1]) if self._bins else None
         frames = frames or 2 * maker.setting("n_window", default=_FRAMES // 2)  # some encoders cut them into chunks
         stacked = maker.setting("num_stacked_frames", default=1)
-        spectra = [
+        spectra: list[tuple[Form, Sizes]] = [
             (functools.partial(form, bins), {self._length: frames})
             for bins in dict.fromkeys([self._bins and self._bins * stacked, None, *_USUAL_BINS])
             for form in (self._frames_first, self._bins_first)
