@@ -1,9 +1,11 @@
 """Imports several methods of one model as modules in which one name means one tensor, so that they share a store."""
 
 import functools
+import itertools
 import operator
 import types
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph
 
+from fxhlo.adapters.storage import storage_identity
 from fxhlo.capture import Captured, Source, graphs
 from fxhlo.capture.tied_weights import extent, refuse_overlapping_state
 from fxhlo.lowering import Lowered
@@ -46,35 +49,58 @@ def method_of(model: torch.nn.Module, name: str) -> Callable[..., Any]:
 def _bound(model: torch.nn.Module, path: str, like: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(like)
     def call(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return operator.attrgetter(path)(self)(*args, **kwargs)
+        shared = _sharers(self)
+        outputs = operator.attrgetter(path)(self)(*args, **kwargs)
+        if aliases := _sharers(self) - shared:
+            raise UnsupportedError(f"it leaves {min(aliases)} in another tensor's memory; assign a clone")
+        return outputs
 
     return types.MethodType(call, model)
+
+
+def _sharers(model: torch.nn.Module) -> set[str]:
+    """A write to one of these buffers reaches another, which it would not in a module."""
+    owners = {name: storage_identity(x) for name, x in model.named_buffers(remove_duplicate=False) if is_dense(x)}
+    counts = Counter(owners.values())
+    return {name for name, memory in owners.items() if counts[memory] > 1}
 
 
 def import_methods(
     model: torch.nn.Module, methods: Mapping[str, Method], options: Options
 ) -> dict[str, tuple[Method, Lowered]]:
     """Also gives each method as it was traced, for further traces."""
-    captured = {name: capture_method(name, method, options) for name, method in methods.items()}
-    modules = lower_together(model, captured, options)
-    state = _state_of(modules.values())
-    if len(methods) > 1 and any(each.assigns for each in captured.values()):
-        state |= _assigned_state(model, methods, options)
-    # A trace of one method takes for a constant whatever else it only reads, and drops what it only assigns.
     registered = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-    if len(methods) > 1 and (held := {name: dtype for name, dtype in state.items() if name not in registered}):
-        methods = {name: method._replace(function=_sharing(method.function, held)) for name, method in methods.items()}
-        with warnings.catch_warnings(action="ignore"):
-            captured = {name: capture_method(name, method, options) for name, method in methods.items()}
+    slots = Snapshot(model).slots
+    held, traced = dict[str, torch.dtype](), dict(methods)
+    while True:
+        with warnings.catch_warnings(action="ignore" if held else None):
+            captured = {name: capture_method(name, method, options) for name, method in traced.items()}
         modules = lower_together(model, captured, options)
-    return {name: (methods[name], modules[name]) for name in methods}
+        state = _state_of(modules.values())
+        writers = [name for name in methods if captured[name].assigns]
+        # A flag may decide only what another method assigns, for a third to read, which no pair would show.
+        state |= {name: x for each in captured.values() for name, x in each.assigned_numbers.items() if name in slots}
+        for reader, writer in itertools.product(methods, writers):
+            if reader != writer:
+                state |= _state_of_pair(model, {name: methods[name] for name in (reader, writer)}, held, options)
+        # A trace of one method takes for a constant whatever else it only reads, and drops what it only assigns.
+        found = {name: dtype for name, dtype in state.items() if name not in registered and name not in held}
+        if len(methods) == 1 or not found:
+            return {name: (traced[name], modules[name]) for name in methods}
+        if late := found.keys() - slots.keys():
+            raise UnsupportedError(
+                f"methods share only state that the model holds at import, and it lacks {min(late)}. If that starts "
+                "as None, call the method that sets it first; if it is a class's attribute, set it in __init__"
+            )
+        held |= found  # which may open paths that assign more
+        traced = {name: method._replace(function=_sharing(method.function, held)) for name, method in methods.items()}
 
 
 def capture_method(name: str, method: Method, options: Options) -> Captured:
     try:
         return capture_model(*method, options)
     except UnsupportedError as error:
-        error.add_note(f"The method is {name}.")
+        error.args = (f"{name}: {error}",)
         raise
 
 
@@ -93,17 +119,15 @@ def _state_of(modules: Collection[Lowered]) -> dict[str, torch.dtype]:
     }
 
 
-def _assigned_state(model: torch.nn.Module, methods: Mapping[str, Method], options: Options) -> dict[str, torch.dtype]:
-    """What one method assigns and another reads is state of a call that runs the reader first, and then the rest."""
-    modules = []
-    for first in methods:
-        order = [methods[name] for name in sorted(methods, key=lambda name: name != first)]
-        whole = functools.partial(types.MethodType(_in_turn, model), [method.function for method in order])
-        calls = [(method.args, method.kwargs) for method in order]
-        with warnings.catch_warnings(action="ignore"):
-            captured = capture_method(f"{first}, followed by the others", Method(whole, (calls,), {}), options)
-        modules += lower_together(model, {first: captured}, options).values()
-    return _state_of(modules)
+def _state_of_pair(
+    model: torch.nn.Module, pair: Mapping[str, Method], held: Mapping[str, torch.dtype], options: Options
+) -> dict[str, torch.dtype]:
+    """What the second method assigns and the first reads is state of a call that runs them in this order."""
+    both = functools.partial(types.MethodType(_in_turn, model), [method.function for method in pair.values()])
+    calls, name = [(method.args, method.kwargs) for method in pair.values()], " and then ".join(pair)
+    with warnings.catch_warnings(action="ignore"):
+        captured = capture_method(name, Method(_sharing(both, held), (calls,), {}), options)
+    return _state_of(lower_together(model, {name: captured}, options).values())
 
 
 def _in_turn(model: torch.nn.Module, functions: Sequence[Callable[..., Any]], calls: Sequence[Any]) -> list[Any]:

@@ -114,6 +114,44 @@ def test_a_change_that_cannot_be_state_is_refused():
     assert_in_step(fxhlo.export_methods(model, {"write": (X,), "read": (X,)}), model)
 
 
+def test_setters_that_undo_one_another_and_state_behind_a_flag():
+    class Switches(Plain):
+        def on(self):
+            self.is_on = True
+
+        def off(self):
+            self.is_on = False
+
+        def step(self, x):
+            if self.is_on:
+                self.count += 1
+            return x + 1
+
+        def read(self, x):
+            return x * self.count
+
+    model, methods = Switches(), {"on": (), "off": (), "step": (X,), "read": (X,)}
+    bundle = fxhlo.export_methods(model, methods)
+    for name in "step read on step step read off step read".split():
+        assert_close(bundle[name](*methods[name]), getattr(model, name)(*methods[name]))
+
+
+def test_buffers_that_become_one_are_refused():
+    class Aliasing(Buffered):
+        def keep(self):
+            self.kept = self.total
+
+    model = Aliasing()
+    model.register_buffer("kept", torch.ones(3))
+    with pytest.raises(fxhlo.UnsupportedError, match="another tensor's memory"):
+        fxhlo.export_methods(model, {"keep": (), "write": (X,)})
+
+
+def test_a_member_of_a_list_is_named_by_its_index():
+    model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
+    assert_close(fxhlo.export_methods(model, {"0": (X,)})["0"](X), model[0](X))
+
+
 def test_submodules_keywords_and_dynamic_shapes(tmp_path):
     class Pair(nn.Module):
         def __init__(self):

@@ -169,7 +169,7 @@ def _read(folder: Path) -> Saved:
 
 
 def is_entry_name(name: Any) -> bool:
-    return isinstance(name, str) and all(map(str.isidentifier, name.split(".")))
+    return isinstance(name, str) and all(part.isidentifier() or part.isdecimal() for part in name.split("."))
 
 
 def _part_for(entry: Mapping[str, Any], weights: Weights) -> Weights:
