@@ -138,8 +138,9 @@ def lower_together(model: Any, captured: Mapping[str, Captured], options: Option
     captured = _named_alike(model, captured)
     modules = {name: import_captured(each, options).lowered for name, each in captured.items()}
     state = _state_of(modules.values())
-    held = {source.name: source for each in captured.values() for source in each.sources if not source.is_input}
-    refuse_overlapping_state([*held.values()], [index for index, name in enumerate(held) if name in state])
+    sources = [source for each in captured.values() for source in each.sources if not source.is_input]
+    held = [*{extent(each.example): each for each in reversed(sources) if is_dense(each.example)}.values()]
+    refuse_overlapping_state(held, [index for index, source in enumerate(held) if source.name in state])
     for name, lowered in modules.items():
         taken = {slot.name for slot in lowered.signature.stored}
         if baked := state.keys() & lowered.weights.tensors.keys() - taken - lowered.weights.unread:

@@ -114,6 +114,7 @@ def test_a_change_that_cannot_be_state_is_refused():
     assert_in_step(fxhlo.export_methods(model, {"write": (X,), "read": (X,)}), model)
 
 
+@pytest.mark.slow
 def test_setters_that_undo_one_another_and_state_behind_a_flag():
     class Switches(Plain):
         def on(self):
@@ -134,6 +135,14 @@ def test_setters_that_undo_one_another_and_state_behind_a_flag():
     bundle = fxhlo.export_methods(model, methods)
     for name in "step read on step step read off step read".split():
         assert_close(bundle[name](*methods[name]), getattr(model, name)(*methods[name]))
+
+
+def test_state_that_two_submodules_reach():
+    model = nn.Module()
+    model.first = model.second = Buffered()
+    bundle = fxhlo.export_methods(model, {"second.write": (X,), "first.read": (X,)})
+    assert_close(bundle["second.write"](X), model.second.write(X))
+    assert_close(bundle["first.read"](X), model.first.read(X))
 
 
 def test_buffers_that_become_one_are_refused():

@@ -62,6 +62,7 @@ def test_a_folder_writes_eagers_text(fxhlo_command, chat):
     assert "filled the generator's --max-length of 16" in result.err
 
 
+@pytest.mark.slow
 def test_a_model_is_taken_directly_and_a_seed_repeats(fxhlo_command, chat):
     flags = "w5", "--max-new-tokens", 6, "--temperature", 5, "--seed", 3
     direct, saved = (fxhlo_command("generate", model, *flags).out for model in (f"hf:{chat / 'model'}", chat / "saved"))
@@ -69,6 +70,7 @@ def test_a_model_is_taken_directly_and_a_seed_repeats(fxhlo_command, chat):
     assert direct.split() not in ([], eagers_words([10, 5, 11], 6))
 
 
+@pytest.mark.slow
 def test_one_entry_point_is_dumped_as_it_is_saved(fxhlo_command, chat):
     saved = fxhlo_command("dump", chat / "saved")
     assert "--entry chooses among prefill, decode" in saved.err
@@ -83,6 +85,7 @@ def test_a_folder_is_saved_again_with_its_tokenizer(fxhlo_command, chat):
     assert fxhlo.load("again").attachments == fxhlo.load(chat / "saved").attachments != {}
 
 
+@pytest.mark.slow
 def test_check_judges_the_logits_and_the_cache(fxhlo_command, chat):
     result = fxhlo_command("check", f"hf:{chat / 'model'}", "--task", "generate", "--max-length", 16, "--json")
     rows = {(row["call"], row["name"]) for row in json.loads(result.out)["outputs"]}

@@ -33,7 +33,7 @@ class Generator(Bundle):
         super().__init__(entry_points, backend)
         try:
             self.layout = Layout(**{each.name: description[each.name] for each in dataclasses.fields(Layout)})
-            self.kind, self._positions = _KINDS[_KINDS.index(description["kind"])], description["positions"]
+            self.kind, self.positions = _KINDS[_KINDS.index(description["kind"])], description["positions"]
             self.generation_config = dict(description["config"])
         except (LookupError, TypeError, ValueError) as error:
             raise ArchiveError(f"the manifest's generation section is malformed: {error}") from error
@@ -70,6 +70,8 @@ class Generator(Bundle):
 
     def _settings(self, changes: dict[str, Any]) -> Settings:
         if self.kind == "whisper":  # there the caller's temperature alone decides
+            if isinstance(changes.get("temperature"), list | tuple):
+                raise UnsupportedError("generate does not implement a series of temperatures to fall back on")
             is_warm = bool(changes.get("temperature"))
             changes = changes | {"do_sample": is_warm}
         elif given := changes.keys() & {"language", "task"}:
@@ -99,12 +101,14 @@ class Generator(Bundle):
         return self._continued(prompt, torch.ones_like(prompt), settings, streamer)
 
     def _transcribe(self, features: torch.Tensor, settings: Settings, streamer: Any) -> torch.Tensor:
+        if not isinstance(settings.eos_token_id, int):
+            raise UnsupportedError("for Whisper, generate implements only one eos_token_id")
         (slot,) = self["encode"].signature.inputs
         features = whisper.features(features, slot.sizes[-1]).to(slot.model_dtype)
         self._start()
         self._call("encode", features)
         prompt = whisper.prompt(settings, len(features), lambda start: self._call("decode", start))
-        settings = whisper.adjusted(settings, prompt.shape[1], self._positions)
+        settings = whisper.adjusted(settings, prompt.shape[1], self.positions)
         self._check_room(prompt.shape[1], settings)
         text = self._continued(prompt, torch.ones_like(prompt), settings, streamer)
         return whisper.transcripts(text[:, prompt.shape[1] :], settings)
@@ -156,7 +160,7 @@ class Generator(Bundle):
         if settings.max_new_tokens is not None:
             return prompt + settings.max_new_tokens
         longest = settings.max_length or min(
-            prompt + _DEFAULT_NEW_TOKENS, self._positions or prompt + _DEFAULT_NEW_TOKENS
+            prompt + _DEFAULT_NEW_TOKENS, self.positions or prompt + _DEFAULT_NEW_TOKENS
         )
         if longest <= prompt:
             raise InputError(f"the prompt has {prompt} tokens, and the text may have {longest}; give max_new_tokens")
@@ -208,5 +212,5 @@ class Generator(Bundle):
     def _saved(self) -> archive.Saved:
         """With an empty cache, since that is what `reset` must go back to."""
         modules = self._snapshots({name: self._store.initial[name] for name in self._store.state})
-        facts = {"kind": self.kind, **dataclasses.asdict(self.layout), "positions": self._positions}
+        facts = {"kind": self.kind, **dataclasses.asdict(self.layout), "positions": self.positions}
         return archive.Saved(modules, None, facts | {"config": self.generation_config}, self.attachments)

@@ -15,7 +15,6 @@ from fxhlo.generation.steps import Decoder, FromSpeech, FromText
 from fxhlo_maps.errors import UnsupportedError
 
 _PROMPT, _NEW_TOKENS, _PADDING = 6, 4, 2
-_LONGEST_WINDOW_CROSSED = 128
 _LEAST_SIZES = {"batch": 1, "max_length": 4, "chunk": 1, "max_source_length": 2}
 # Of the spread of the logits. The two sides differ only in how much padding their sums take in.
 _TOLERANCES = {torch.float16: 2**-6, torch.bfloat16: 2**-3}
@@ -166,7 +165,7 @@ def _refuse_own_loop(model: Any, run: Run) -> None:
 def eager_run(model: Any, batch: int, max_length: int, source_length: int, is_padded: bool) -> Run:
     config, random = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(0)
     window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or 0
-    length = max(_PROMPT, window + 1 if window <= _LONGEST_WINDOW_CROSSED else 0)
+    length = max(_PROMPT, window + 1 if window < max_length else 0)  # eager forgets what lies beyond a window
     count = min(_NEW_TOKENS, max_length // 2)
     length = min(length, max_length - count)
 

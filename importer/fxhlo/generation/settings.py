@@ -67,10 +67,13 @@ class Settings:
     @classmethod
     def of(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
         """The model's config with the caller's changes. As in eager, a config may hold entries that nothing reads."""
+        given = {name: _plain(value) for name, value in given.items()}
+        if (other := given.pop("generation_config", None)) is not None:
+            config = {**config, **{name: value for name, value in other.to_dict().items() if value is not None}}
         known = {each.name for each in fields(cls)}
         refused = _NOT_IMPLEMENTED | _NOT_IMPLEMENTED_FOR_SAMPLING
         for name in sorted(given.keys() - known - _WITHOUT_EFFECT - refused.keys()):
-            if given[name] is not None:
+            if given[name] is not None and given[name] != []:  # such as no `logits_processor`
                 raise UnsupportedError(f"generate does not implement {name}")
         values = {name: value for name, value in {**config, **given}.items() if value is not None}
         for name, idle in (refused if values.get("do_sample") else _NOT_IMPLEMENTED).items():
@@ -84,6 +87,11 @@ class Settings:
         for name, least in (_COUNTS | {"top_k": 0}).items():
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
                 raise InputError(f"{name} must be an int of at least {least}, not {value!r}")
+        if not all(isinstance(word, list | tuple) and word for word in self.bad_words_ids):
+            raise InputError(f"bad_words_ids must be a list of lists of ids, not {self.bad_words_ids!r}")
+        for forced in (self.forced_bos_token_id, self.forced_eos_token_id):
+            if forced is not None and set(as_list(forced)) <= set(self.suppress_tokens):
+                raise InputError(f"the token {forced} is both forced and in suppress_tokens")
         if not self.repetition_penalty > 0:
             raise InputError(f"repetition_penalty must be positive, not {self.repetition_penalty!r}")
         if self.do_sample and not self.temperature > 0:
@@ -103,6 +111,11 @@ class Settings:
 
     def least_length(self, prompt: int) -> int:
         return self.min_length if self.min_new_tokens is None else prompt + self.min_new_tokens
+
+
+def _plain(value: Any) -> Any:
+    """A tensor, an array or a NumPy scalar as Python's numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def as_list(tokens: int | Sequence[int]) -> list[int]:

@@ -18,6 +18,7 @@ runpy.run_path({str(EXAMPLE)!r})
 """
 
 
+@pytest.mark.slow
 def test_the_documented_loop_gives_eagers_tokens(tmp_path):
     pytest.importorskip("iree")
     model, prompt = tiny("llama"), [5, 17, 33, 8, 61, 90, 12]

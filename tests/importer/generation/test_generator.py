@@ -28,7 +28,7 @@ def assert_as_eager(generator, model, seed=0, **given):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "gemma3_text", "mamba", "t5", *map(SLOW, ["gpt2", "mixtral", "lfm2", "bart", "gpt_neo"])]
+    "name", ["llama", "mamba", "t5", *map(SLOW, ["gemma3_text", "gpt2", "mixtral", "lfm2", "bart", "gpt_neo"])]
 )
 def test_greedy_tokens_are_eagers(name, tmp_path):
     model, generator = pair(name)
@@ -59,6 +59,7 @@ def test_greedy_tokens_are_eagers(name, tmp_path):
         dict(eos_token_id=list(range(40, 60)), pad_token_id=3),
         dict(eos_token_id=list(range(20, 90)), min_length=11),
         dict(max_new_tokens=None, max_length=9),
+        dict(eos_token_id=torch.arange(40, 60), logits_processor=[]),
     ],
     ids=lambda settings: ",".join(settings),
 )
@@ -69,6 +70,7 @@ def test_settings_act_as_in_eager(settings):
     assert text.tolist() != generator.generate(**given).tolist()
 
 
+@pytest.mark.slow
 def test_an_encoder_decoders_first_tokens():
     model, generator = pair("t5")
     assert_as_eager(generator, model, **prompts(24), forced_bos_token_id=9, max_new_tokens=4)
@@ -77,6 +79,7 @@ def test_an_encoder_decoders_first_tokens():
         generator.generate(**prompts(25))
 
 
+@pytest.mark.slow
 def test_whisper_detects_the_language_or_takes_it():
     model = tiny("whisper")
     own = dict(lang_to_id={"<|en|>": 90, "<|fr|>": 91, "<|de|>": 92}, task_to_id={"translate": 93, "transcribe": 94})
@@ -93,7 +96,12 @@ def test_whisper_detects_the_language_or_takes_it():
 
 def test_what_is_not_implemented_is_refused(monkeypatch):
     _, generator = pair("llama")
-    for setting in (dict(num_beams=2), dict(do_sample=True, typical_p=0.5), dict(logits_processor=[]), dict(tpo_k=3)):
+    for setting in (
+        dict(num_beams=2),
+        dict(do_sample=True, typical_p=0.5),
+        dict(logits_processor=[max]),
+        dict(tpo_k=3),
+    ):
         with pytest.raises(fxhlo.UnsupportedError, match=[*setting][-1]):
             generator.generate(**prompts(), **setting)
     monkeypatch.setitem(generator.generation_config, "num_beams", 4)
@@ -175,6 +183,8 @@ def test_models_that_a_generator_cannot_follow():
     dynamic = dict(rope_type="dynamic", factor=2.0, rope_theta=100.0)
     with pytest.raises(fxhlo.UnsupportedError, match="max_length of at most 16"):
         fxhlo.export_generator(tiny("llama", rope_parameters=dynamic, max_position_embeddings=16), max_length=17)
+    with pytest.raises(fxhlo.UnsupportedError, match="logits then differ"):  # only eager's cache has this window
+        fxhlo.export_generator(tiny("llama", sliding_window=130), max_length=140)
     with pytest.raises(ValueError, match="training mode"):
         fxhlo.export_generator(tiny("llama").train())
     with pytest.raises(TypeError, match="can generate"):

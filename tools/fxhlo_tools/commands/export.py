@@ -54,6 +54,8 @@ def run(call: argparse.Namespace, terminal: Terminal) -> int:
     found, kept = saved.read(call, terminal) if saved.is_named(call) else (None, None)
     if not call.entry and (isinstance(found, fxhlo.Bundle) or (found is None and generation.is_wanted(call))):
         return _save_bundle(found, call, terminal)
+    if isinstance(found, fxhlo.Bundle) and call.output.resolve() == Path(call.model).resolve():
+        raise UsageError(f"cannot save one entry point over {call.model}, which would lose the others")
     if found is not None:
         program, kept = saved.program_in(found, kept, call, terminal)
         if kept and call.format == "fxhlo":

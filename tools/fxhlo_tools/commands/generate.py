@@ -68,6 +68,10 @@ def _settings(call: argparse.Namespace) -> dict[str, Any]:
     sampling = {name: x for name in ("temperature", "top_k", "top_p") if (x := getattr(call, name)) is not None}
     if call.greedy and sampling:
         raise UsageError(f"--greedy does not sample, so --{min(sampling).replace('_', '-')} does not apply")
+    if not sampling.get("temperature", 1) > 0:
+        raise UsageError("--temperature must be above 0; --greedy takes the likeliest token")
+    if not 0 <= (call.seed or 0) < 2**64:
+        raise UsageError("--seed must be from 0 to 2**64 - 1")
     way = {"do_sample": bool(sampling), "num_beams": 1} if call.greedy or sampling else {}
     return sampling | way
 
@@ -75,12 +79,15 @@ def _settings(call: argparse.Namespace) -> dict[str, Any]:
 def _generate(generator: "fxhlo.Generator", settings: Any, call: argparse.Namespace, terminal: Terminal) -> None:
     import torch
 
+    if generator.generation_config.get("num_beams", 1) != 1 and "num_beams" not in settings:
+        raise UsageError(f"{call.model} asks for beam search, which is not implemented; give --greedy or --temperature")
     tokenizer = generation.from_attachments(generator, "AutoTokenizer", call)
     inputs = _sound(generator, call) if generator.kind == "whisper" else _tokens(tokenizer, call)
+    room = min(generator.layout.max_length, generator.positions or generator.layout.max_length)
     if call.max_new_tokens:
         settings |= {"max_new_tokens": call.max_new_tokens}
     else:
-        settings |= {"max_new_tokens": None, "max_length": generator.layout.max_length}
+        settings |= {"max_new_tokens": None, "max_length": room}
     torch.seed() if call.seed is None else torch.manual_seed(call.seed)
     printer = _Printer(tokenizer, terminal)
     try:
