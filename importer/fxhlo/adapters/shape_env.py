@@ -33,6 +33,9 @@ class Listener(Protocol):
     def decided(self, frame: FrameType, question: SymNode, has_default: bool) -> None:
         """The answer is the question's hint. With `has_default`, the asker has a path that serves for either."""
 
+    def needs_guard(self, frame: FrameType, has_default: bool) -> bool:
+        """Whether the results could depend on this asker's answer, and not only their strides."""
+
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
@@ -45,9 +48,12 @@ def listening(listener: Listener) -> Iterator[None]:
         return result
 
     def decide(original: Any, env: ShapeEnv, node: SymNode, size_oblivious: bool = False, **default: Any) -> Any:
+        frame, has_default = _asker(), size_oblivious or default.get("fallback_value") is not None
+        if _is_about_one(node, has_default) and not (frame and listener.needs_guard(frame, has_default)):
+            return bool(node.hint)
         answer = original(env, node, size_oblivious, **default)
-        if frame := _asker():
-            listener.decided(frame, node, size_oblivious or default.get("fallback_value") is not None)
+        if frame:
+            listener.decided(frame, node, has_default)
         return answer
 
     with contextlib.ExitStack() as undo:
@@ -57,6 +63,16 @@ def listening(listener: Listener) -> Iterator[None]:
         # Torch's errors name the innermost frame that is not in one of these.
         undo.enter_context(intercepted(symbolic_shapes, "uninteresting_files", lambda own: own() | _PLUMBING))
         yield
+
+
+def _is_about_one(question: SymNode, has_default: bool) -> bool:
+    """Whether it only finds that a size such as `n - 1` is not 1. Of `n` itself, torch takes that for granted."""
+    test = question.expr
+    if question.hint is None or not isinstance(test, sympy.Rel):
+        return False
+    holds = test if question.hint else test.negated
+    general = [(sympy.Ne, 1), *([(sympy.Gt, 1), (sympy.Ge, 2)] if has_default else [])]
+    return (type(holds), holds.rhs) in general and not holds.lhs.is_Symbol
 
 
 def _asker() -> FrameType | None:

@@ -96,14 +96,12 @@ class Decisions:
             self.decided(frame, result, has_default=False)
 
     def decided(self, frame: FrameType, question: Any, has_default: bool) -> None:
-        if (
-            not shape_env.is_bodys_guard(frame)
-            and self._counts(frame)
-            and question.hint is not None
-            and (_is_models(frame) or not has_default)
-        ):
+        if not shape_env.is_bodys_guard(frame) and question.hint is not None and self.needs_guard(frame, has_default):
             excuse = self._results[id(question)][2] if id(question) in self._results else False
             self._note(sympy.Or(_gives(self._exact(question), question.hint), excuse), frame)
+
+    def needs_guard(self, frame: FrameType, has_default: bool) -> bool:
+        return self._counts(frame) and (_is_models(frame) or not has_default)
 
     def _counts(self, frame: FrameType) -> bool:
         return not self._is_deaf and (_is_models(frame) or (self._of_decompositions and _is_decomposition(frame)))

@@ -175,3 +175,33 @@ def test_an_empty_axis_raises_where_eager_does(name):
         function(torch.rand(2, 0))
     with pytest.raises(fxhlo.InputError, match="test_small_sizes.py"):
         program(torch.rand(2, 0))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[1:] - x[:-1]).softmax(0),
+        lambda x: torch.nn.functional.max_pool2d(
+            torch.conv2d(x[None, None], torch.ones(2, 1, 1, 1), stride=2), 1
+        ).flatten(1),
+        lambda x: x[1::2] * 2,
+    ],
+)
+def test_a_size_that_follows_from_another_may_be_1(function):
+    program = first_trace(fxhlo.export(function, (torch.randn(7, 3),), dynamic_shapes=({0: "n"},)))
+    torch.testing.assert_close(program(x := torch.randn(2, 3)), function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: y * 2 if (y := x[1:] + 1).shape[0] != 1 else y,
+        lambda x: y * 2 if (y := x[1:] + 1).shape[0] > 1 else y,
+        lambda x: (x[1:] + 1).squeeze(),
+        lambda x: (x[1:] + 1).squeeze(0),
+        lambda x: (x[1:] + 1)[:2],
+    ],
+)
+def test_what_depends_on_such_a_size_being_1_is_guarded(function):
+    program = fxhlo.export(function, (torch.randn(7, 3),), dynamic_shapes=({0: "n"},))
+    torch.testing.assert_close(program(x := torch.randn(2, 3)), function(x))

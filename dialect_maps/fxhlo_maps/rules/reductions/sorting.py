@@ -60,7 +60,7 @@ def _count_numbers(x: Value, axis: int) -> Value:
 
 
 def _require_elements(x: Value, axis: int) -> Size:
-    hlo.require(x.shape[axis] > 0, "the axis must not be empty")
+    hlo.require_at_least(x.shape[axis], 1, "the axis must not be empty")
     return x.shape[axis]
 
 

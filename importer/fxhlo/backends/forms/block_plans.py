@@ -130,7 +130,7 @@ class Plan:
             kept = [side for side, other in zip((True, False), sides[::-1]) if _number(other) == -math.inf]
             if kept and mask.type.rank and not self.is_dependent(mask):
                 hidden = {handle: -math.inf}
-                if all(self._hidden(x, hidden) == _identity(op) for op in self.folds for x in self._folded(op)):
+                if all(self._hidden(x, hidden) == identity_of(op) for op in self.folds for x in self._folded(op)):
                     yield mask, roles, kept[0]
 
     def _folded(self, op: Any) -> list[Any]:
@@ -165,7 +165,7 @@ def _number(handle: Any) -> float:
     return float(values.ravel()[0]) if values is not None and np.unique(values).size == 1 else math.nan
 
 
-def _identity(fold: Any) -> float:
+def identity_of(fold: Any) -> float:
     return 0.0 if fold.name == "stablehlo.dot_general" else _number(fold.operands[1])
 
 

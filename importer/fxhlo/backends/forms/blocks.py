@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxhlo.backends.forms.block_axes import Roles, axis_of
-from fxhlo.backends.forms.block_plans import Plan, elements, is_large_product
+from fxhlo.backends.forms.block_plans import Plan, elements, identity_of, is_large_product
 from fxhlo.transforms import editing
 from fxhlo.transforms.editing import producer
 from fxhlo.transforms.modules import operations_in
@@ -58,6 +58,11 @@ def _loop(plan: Plan, height: int) -> list[Value]:
             needed = functools.reduce(hlo.minimum, [whole.columns_kept(*mask) for mask in masks])
             widths = sorted({-(-plan.columns * share // _WIDTHS) for share in range(1, _WIDTHS + 1)})
             parts = _narrowest(hlo.select(is_finite, needed, plan.columns), widths, folded, whole.types())
+            if any(axis_of(roles[-1], "column") is not None for roles in plan.folds.values()):
+                # The softmax of a row that is hidden whole is NaN in every column.
+                parts = hlo.cond(
+                    _has_nan(parts), lambda: folded(plan.columns), functools.partial(list, parts), whole.types()
+                )
         else:
             parts = folded(plan.columns)
         return [_joined(plan, roles[-1], *pair, start) for roles, *pair in zip(plan.folds.values(), totals, parts)]
@@ -75,6 +80,10 @@ def _narrowest(needed: Value, widths: Sequence[int], folded: Callable[[int], lis
         for half in (widths[: len(widths) // 2], widths[len(widths) // 2 :])
     )
     return hlo.cond(needed <= widths[len(widths) // 2 - 1], narrow, wide, types)
+
+
+def _has_nan(parts: Sequence[Value]) -> Value:
+    return functools.reduce(hlo.bitwise_or, [hlo.reduce_any(hlo.is_nan(x), range(x.rank)) for x in parts])
 
 
 def _all_finite(plan: Plan) -> Value:
@@ -111,12 +120,14 @@ class _Block:
         self._made: dict[tuple[Any, Roles], Value] = {}
 
     def folds(self) -> list[Value]:
-        """Those that keep the columns get them all, with zeros for the ones left out."""
-        parts = [
-            (self.cut(op.result, roles[-1]), axis_of(roles[-1], "column")) for op, roles in self._plan.folds.items()
-        ]
-        missing = self._plan.columns - self._columns
-        return [x if axis is None else hlo.pad_axis(x, 0, axis, 0, missing) for x, axis in parts]
+        """Those that keep the columns get them all, with their identity for the ones left out."""
+        parts, missing = [], self._plan.columns - self._columns
+        for op, roles in self._plan.folds.items():
+            part, axis = self.cut(op.result, roles[-1]), axis_of(roles[-1], "column")
+            parts.append(
+                hlo.pad_axis(part, identity_of(op), axis, 0, missing) if axis is not None and missing else part
+            )
+        return parts
 
     def types(self) -> list[TensorType]:
         folds = self._plan.folds.items()

@@ -142,6 +142,8 @@ class _Main:
         for name, (low, high) in self.signature.ranges.items():
             least = low if low is not None else 0 if size_symbol(name) in in_shapes else -math.inf
             self.extents.declare(size_symbol(name), Span(least, math.inf if high is None else high))
+        for symbol in sorted(self.extents.spans.keys() - in_shapes - self.chosen.keys(), key=str):  # an int input
+            self.extents.declare_implied(symbol, self.extents.spans[symbol])
         for symbol in self.signature.measured.values():  # until the data says more
             self.extents.declare_implied(symbol, Span())
         self.extents.require_bounds(in_shapes)

@@ -71,8 +71,8 @@ class Extents:
 
     def require_bounds(self, symbols: Iterable[sympy.Symbol]) -> None:
         if names := sorted(symbol.name for symbol in symbols if math.isinf(self.spans[symbol].high)):
-            example = ", ".join(f"{name}=64" for name in names)
-            raise InputError(f"no bound is known for {', '.join(names)}; give one by name, as in bounded({example})")
+            example = ",".join(f"{name}=64" for name in names)
+            raise InputError(f"no bound is known for {', '.join(names)}; give one by name, as in {example}")
 
     def axis(self, size: Size) -> Axis:
         """One whose real elements lie at its start."""

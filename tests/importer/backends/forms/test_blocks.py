@@ -89,6 +89,14 @@ def test_a_nan_in_a_hidden_column_still_shows():
     assert_same(fxhlo.export(spelled_out, (q, k, v))(q, k, v), spelled_out(q, k, v))
 
 
+@pytest.mark.parametrize("fold", [lambda x: x.amax(1), lambda x: x.softmax(-1).sum(-2)], ids=["maximum", "NaN"])
+def test_the_columns_left_out_hold_what_they_would(fold):
+    def folded(q, k, _):
+        return fold((q @ k.mT).masked_fill(torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(), -math.inf))
+
+    assert_same(fxhlo.export(folded, inputs := heads())(*inputs), folded(*inputs))
+
+
 def test_a_matrix_that_is_returned_stays_whole():
     def attention(q, k, v):
         return (weights := (q @ k.mT).softmax(-1)), weights @ v
