@@ -153,7 +153,7 @@ def _named_alike(model: Any, captured: Mapping[str, Captured]) -> dict[str, Capt
     paths = {extent(slot.value): name for name, slot in reversed(Snapshot(model).slots.items()) if is_dense(slot.value)}
     registered = {
         extent(source.example): source.name
-        for each in reversed(captured.values())
+        for each in reversed([*captured.values()])
         for source in reversed(each.sources)
         if source.role in (Role.PARAMETER, Role.BUFFER) and is_dense(source.example)
     }

@@ -23,7 +23,7 @@ from fxhlo.signature import guards, size_symbol
 from fxhlo_maps.errors import InputError, UnsupportedError
 
 CHUNK_AXIS, SOURCE_AXIS = "tokens", "source"
-_STATIC_INSTEAD = {"encode": {"pads_source": True}, "prefill": {"chunk": 1}}
+_STATIC_INSTEAD: dict[str, dict[str, Any]] = {"encode": {"pads_source": True}, "prefill": {"chunk": 1}}
 
 
 def methods_of(proven: Proven) -> dict[str, tuple[Method, dict[str, int]]]:

@@ -223,5 +223,5 @@ def _problem(steps: Decoder, run: Run, chunk: int) -> UnsupportedError | None:
     allowed = _TOLERANCES.get(steps.owner.dtype, _TOLERANCE) * float(finite.max() - finite.min())
     if torch.allclose(ours, theirs, rtol=0, atol=allowed):
         return None
-    error = float((ours - theirs).nan_to_num(0).abs().max())
-    return UnsupportedError(f"{subject}: in eager, its logits then differ by {error:.2g} from those of its generate")
+    largest = float((ours - theirs).nan_to_num(0).abs().max())
+    return UnsupportedError(f"{subject}: in eager, its logits then differ by {largest:.2g} from those of its generate")

@@ -80,7 +80,7 @@ class Settings:
             if name in values and values[name] not in idle:
                 way = "" if name in given else f", which the model's config sets; pass {name}={(*idle, None)[0]!r}"
                 raise UnsupportedError(f"generate does not implement {name}={values[name]!r}{way}")
-        no_top_k = {"top_k": None} if "top_k" in given else {}
+        no_top_k: dict[str, Any] = {"top_k": None} if "top_k" in given else {}
         return cls(**no_top_k | {name: value for name, value in values.items() if name in known})
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ class Decoder(torch.nn.Module):
     def __init__(self, model: Any, example: Any, batch: int, max_length: int) -> None:
         super().__init__()
         # It has the model's parts as its own, so that the weights keep their names.
-        vars(self).update(owner=model, _parameters=model._parameters, _buffers=model._buffers)
+        self.__dict__.update(owner=model, _parameters=model._parameters, _buffers=model._buffers)
         self._non_persistent_buffers_set = model._non_persistent_buffers_set
         self._modules.update(model._modules)
         self.batch, self.max_length = batch, max_length
