@@ -124,7 +124,9 @@ def visits(model: Any, call: Call, modules: Mapping[str, torch.nn.Module], only_
 def undone(model: Any) -> Iterator[None]:
     """For eager calls that must leave no trace. Torch's fused transformer layers would skip their submodules."""
     held = (x for x in Snapshot(model).objects.values() if is_dense(x) and not x.is_meta)
-    tensors = {str(id(x)): x for x in held if not isinstance(x, torch.nn.Parameter)}
+    tensors = {
+        str(id(x)): x for x in held if not torch.nn.parameter.is_lazy(x)
+    }  # a model may write to its parameters too
     with eager.restoring_attributes(model), eager.restoring_values(tensors), contextlib.ExitStack() as stack:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)

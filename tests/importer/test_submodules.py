@@ -115,3 +115,10 @@ def test_a_cache_that_the_layer_fills_comes_back_after_its_outputs():
     report = fxhlo.check(model, (torch.tensor([[1, 2, 3]]),), module="h.1")
     assert report.ok and report.outputs[0].type == "float32[1, 3, 8]"
     assert sum(row.type == "float32[1, 2, 3, 4]" for row in report.outputs) == 4  # keys and values of both layers
+
+
+def test_a_parameter_that_the_model_writes_to_is_put_back():
+    model = nn.Sequential(nn.Embedding(4, 3, max_norm=0.1), nn.Linear(3, 2))
+    before = model[0].weight.clone()
+    fxhlo.export(model, (torch.tensor([1, 2]),), module="1")
+    assert model[0].weight.equal(before)

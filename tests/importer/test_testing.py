@@ -89,3 +89,14 @@ def test_each_argument_has_a_line_and_the_text_parses(locations):
     assert sum(bool(re.match(r" +%arg\d+: ", line)) for line in text.splitlines()) == 40
     assert max(len(line) for line in text.splitlines() if not line.startswith("#")) < 200
     assert serializing.text(modules.parse(text)) == program.text()
+
+
+def test_the_source_line_of_a_check_does_not_count(path):
+    def first(x, index):
+        return x[index]
+
+    def moved(x, index):
+        return x[index]  # on another line
+
+    assert_golden(path, first, (*X, torch.tensor([1])), checks=True, update=True)
+    assert_golden(path, moved, (*X, torch.tensor([1])), checks=True)

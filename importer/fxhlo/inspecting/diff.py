@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import io
 import itertools
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -83,7 +84,9 @@ class _Side:
             text = f"{item.kind} {item.value.get_name(self.names)}: {item.value.type} {item.attributes or ''}".strip()
             near = [*item.users, *(maker for maker, _ in item.operands)]
             site = next((self.listing.site_of(each.operation) for each in near if each.kind == "op"), Site())
-        return Change(self.sign, text if len(text) <= _WIDTH else f"{text[: _WIDTH - 63]}...{text[-60:]}", site)
+        if len(text) > _WIDTH:  # the checksum tells apart two constants that differ only in what is left out
+            text = f"{text[: _WIDTH - 80]}...(crc32 {zlib.crc32(text.partition(' = ')[2].encode()):08x})...{text[-60:]}"
+        return Change(self.sign, text, site)
 
 
 def _is_outermost(item: Item) -> bool:

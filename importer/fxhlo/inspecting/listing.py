@@ -32,6 +32,8 @@ class Listing:
 
     def site_of(self, operation: Any) -> Site:
         site = diagnostics.site_of(operation.location)
+        if site.file == "-":  # the parser's own, for a text that has no locations
+            return Site()
         return self.sites.get(site._replace(code=""), site)
 
 

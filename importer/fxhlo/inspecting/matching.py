@@ -1,5 +1,6 @@
 """Pairs the ops of two modules by what they are and how they are connected, whatever their order and numbering."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -71,9 +72,14 @@ def _ports(owner: Item, kind: str, values: Iterable[Any], region: int) -> list[I
     rows = attributes.read(owner.operation, key) if key in owner.operation.attributes else []
     for position, value in enumerate(values):
         row = rows[position] if rows else None
-        label = (kind, region, value.type, row, None if row and attributes.NAME in row else position)
+        label = (kind, region, value.type, _without_places(row), None if row and attributes.NAME in row else position)
         found.append(Item(kind, label, owner, owner.operation, value, row, is_ordered=True))
     return found
+
+
+def _without_places(row: Any) -> Hashable:
+    """The message of a run-time check goes on to tell its source line, which is a location like any other."""
+    return re.sub(r'\\0A(?:[^"\\]|\\.)*', "", str(row)) if row and "fxhlo.checks" in row else row
 
 
 def match(old: Sequence[Item], new: Sequence[Item]) -> None:

@@ -105,6 +105,8 @@ def _run_suite(backend: Any, call: argparse.Namespace, terminal: Terminal) -> in
     verdicts = []
     with terminal.counting("Running cases", len(cases)) as advance:
         for case in cases:
+            if isinstance(backend, Child):
+                backend.wait_until_ready()  # a restart is no part of the case's time
             verdicts.append(running.judge(Path(call.model), case, found, call.tolerance))
             advance(f"{sum(not each.ok for each in verdicts)} failed")
     name = call.backend or call.device or "xla"

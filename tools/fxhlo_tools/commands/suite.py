@@ -107,6 +107,9 @@ def _recipes(call: argparse.Namespace, terminal: Terminal) -> list["Recipe"]:
     model = sources.load(call, terminal)
     if not model.has_example:
         raise UsageError(f"{call.model} holds no example inputs to run; set its example_inputs and save it again")
+    if settings.ops is not None and model.dynamic_shapes is not None:
+        terminal.note("Dynamic sizes need ops of their own, so with an op set the cases have the example's sizes.")
+        model = replace(model, dynamic_shapes=None)
     with terminal.tracing(f"Running {call.model} in eager"):
         return (cases.by_module if call.by == "module" else cases.by_op)(model, settings)
 

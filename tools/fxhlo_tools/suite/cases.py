@@ -23,6 +23,7 @@ from fxhlo.runtime import Runtime
 from fxhlo.signature import objects
 from fxhlo.strategies import capture_model
 from fxhlo.transforms import large_constants, serializing
+from fxhlo_maps import schemas
 from fxhlo_maps.errors import InputError, UnsupportedError
 from fxhlo_tools.model import Model
 
@@ -71,9 +72,15 @@ def by_op(model: Model, options: Options) -> list[Recipe]:
     # A node whose result is saturated would pass with many a wrong kernel.
     nodes = [min(group, key=bench.reference.saturated.__contains__) for group in alike.values()]
     return [
-        Recipe(site.op, functools.partial(_of_node, bench, node), site.module, site.brief_source)
+        Recipe(_name_of(node), functools.partial(_of_node, bench, node), site.module, site.brief_source)
         for node, site in zip(nodes, map(graphs.site_of, nodes))
     ]
+
+
+def _name_of(node: Node) -> str:
+    """A pass may have taken the user's op apart, as it does a batch norm in training."""
+    own, users = schemas.op_name(node.target), graphs.site_of(node).op
+    return users if own.replace("_", "") == users.replace("_", "") else f"{own} in {users}"
 
 
 def _of_node(bench: Bench, node: Node) -> Iterator[Example]:
