@@ -30,10 +30,24 @@ def as_in_eager() -> Iterator[None]:
         general_forms.keeping_sizes(),
         intercepted(internals.FakeTensor, "contiguous", _contiguous),
         intercepted(torch, "einsum", _einsum),
+        intercepted(torch.nn.Module, "to", functools.partial(_converted, "to")),
+        intercepted(torch.nn.Module, "float", functools.partial(_converted, "float")),
         intercepted(torch.SymFloat, "__ne__", functools.partial(_with_itself, operator.ne)),
         intercepted(torch.SymFloat, "__eq__", functools.partial(_with_itself, operator.eq)),
     ):
         yield
+
+
+def _converted(name: str, original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Torch cannot convert fake weights, even to what they are already."""
+    weights = [each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()]
+    if not any(isinstance(each, internals.FakeTensor) for each in weights):
+        return original(module, *args, **kwargs)
+    for weight in {(each.dtype, each.device, each.dim()): each for each in weights}.values():
+        converted = getattr(weight.detach(), name)(*args, **kwargs)
+        if (converted.dtype, converted.device) != (weight.dtype, weight.device):
+            raise UnsupportedError(f"it converts the weights of a {type(module).__name__}; do that before the import")
+    return module
 
 
 def _with_itself(compare: Callable[..., Any], original: Callable[..., Any], a: Any, b: Any) -> Any:

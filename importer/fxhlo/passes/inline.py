@@ -135,10 +135,12 @@ class Inliner(Rewriter):
         """Run the nodes of a `vmap` for real, which turns them into ops on whole batches."""
         inside = set(span)
         inputs = list({source: None for node in span for source in node.all_input_nodes if source not in inside})
+        attributes = {source: attribute(source) for source in inputs if source.op == "get_attr"}
+        inputs = [source for source in inputs if source not in attributes]
         outputs = [node for node in span if not inside.issuperset(node.users)]
 
         def replay(*values: Any) -> list[Any]:
-            known = dict(zip(inputs, values))
+            known = attributes | dict(zip(inputs, values))
             with tracing.leaving_transforms():
                 for node in span:
                     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)

@@ -228,3 +228,18 @@ def test_imports_in_several_threads_leave_torchs_flags():
         results = list(pool.map(run, models, [fxhlo.export] * 3 + [fxhlo.export_gradients] * 3))
     assert flags() == before
     assert_same([*results[:3], *(loss for loss, _ in results[3:])], [model(x).detach() for model in models])
+
+
+def test_a_layer_that_is_converted_in_forward():
+    class Router(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(3, 2)
+
+        def forward(self, x):
+            self.linear = self.linear.to(x.dtype)
+            return self.linear(x)
+
+    assert_matches_eager(Router(), (torch.rand(4, 3),))
+    with pytest.raises(fxhlo.UnsupportedError, match="converts the weights of a Linear(?s:.*)test_fidelity.py"):
+        fxhlo.export(Router(), (torch.rand(4, 3).double(),))
