@@ -152,3 +152,12 @@ def test_a_write_to_a_table_of_sizes_reaches_the_caller():
         return over_grids(x, grids) + grids.mul_(2).sum()
 
     assert_matches_eager(doubling, (torch.rand(12), torch.tensor([[2, 2], [2, 4]])))
+
+
+def test_a_key_that_is_spelt_from_data():
+    scales = {"expert_0": 2, "expert_1": 3, "expert_2": 5}
+
+    def routed(x):
+        return sum(x * scales[f"expert_{index[0]}"] for index in (x > 0).nonzero())
+
+    assert_matches_eager(routed, (torch.tensor([1.0, -1, 2]),), (torch.tensor([1.0, 1, -2]),))

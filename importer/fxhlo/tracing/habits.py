@@ -32,6 +32,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         "__iter__": _rows,
         "tolist": _to_list,
         "item": _item,
+        "__format__": _format,
         "__getitem__": _get_item,
         "__setitem__": _set_item,
     }
@@ -89,6 +90,12 @@ def _item(paths: Questions, original: Any, x: Tensor) -> Any:
     if isinstance(number, torch.SymBool) and not x.dim() and not paths.recorder.is_inside:
         paths.numbers.remember(number, x.clone())
     return number
+
+
+def _format(paths: Questions, original: Any, x: Tensor, spec: str) -> str:
+    """Most such text is only a message, so its number is fixed only as a last resort."""
+    is_known = paths.plan.knows_sizes and not x.dim() and x.dtype in (torch.int32, torch.int64)
+    return format(int(x.item()), spec) if is_known else original(x, spec)
 
 
 def _set_item(paths: Questions, original: Any, x: Tensor, index: Any, value: Any) -> None:
