@@ -191,3 +191,11 @@ def test_check_judges_the_bounded_module():
     assert not report.ok and report.faults[0].reproducer
     with pytest.raises(fxhlo.InputError, match="its bound is 2"):
         fxhlo.check(centred, (torch.randn(3, 2),), **options | dict(bounds={"n": 2}))
+
+
+def test_an_int_input_gets_the_bound_that_its_guard_gives():
+    program = fxhlo.export(lambda x, k: x[:k].sum(0), (torch.randn(5, 2), 3), dynamic_shapes=({0: "n"}, "k")).bounded(
+        n=6
+    )
+    assert program.signature.bounds == {"n": 6, "k": 6}
+    assert_same(with_hostile_padding(program)(x := torch.randn(4, 2), 2), x[:2].sum(0))
