@@ -95,7 +95,8 @@ class Program:
     def bytecode(self, *, target_version: str | None = None) -> bytes:
         """The module as a StableHLO portable artifact, of the newest version or for an older consumer."""
         with self._runtime.lock:
-            return serializing.portable(large_constants.dumped(self._runtime.lowered), target_version)
+            lowered = self._runtime.lowered
+            return serializing.portable(large_constants.dumped(lowered), target_version, lowered.ops)
 
     def op_counts(self) -> Counter[str]:
         """How often each StableHLO op appears, inside regions too."""

@@ -87,7 +87,7 @@ def _places(saved: Saved) -> Iterator[tuple[str | None, str, Lowered]]:
 def _write_module(folder: Path, lowered: Lowered, target_version: str | None) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     module = large_constants.dumped(lowered)
-    (folder / BYTECODE).write_bytes(serializing.portable(module, target_version))
+    (folder / BYTECODE).write_bytes(serializing.portable(module, target_version, lowered.ops))
     (folder / TEXT).write_bytes(serializing.text(module).encode())
     if lowered.checks is not None:
         (folder / CHECKS).write_bytes(serializing.portable(lowered.checks, target_version))

@@ -66,7 +66,9 @@ def write(folder: Path, lowered: Lowered, target_version: str | None) -> None:
         "output_pytree_spec": pytree.treespec_dumps(pytree.tree_structure(_plain(structure.outputs))),
     }
     (folder / "functions/forward.meta").write_bytes(json.dumps(meta).encode())
-    (folder / "functions/forward.bytecode").write_bytes(serializing.portable(module, target_version or _VERSION))
+    (folder / "functions/forward.bytecode").write_bytes(
+        serializing.portable(module, target_version or _VERSION, lowered.ops)
+    )
     (folder / "functions/forward.mlir").write_bytes(serializing.text(module).encode())
     manifest.write(folder, manifest.TORCH_XLA_FORMAT, {})  # the loader passes it by, and a later save knows the folder
 

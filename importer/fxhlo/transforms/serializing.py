@@ -8,9 +8,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from fxhlo.lowering.diagnostics import source_of
+from fxhlo.transforms.legalizing.search import outside
 from fxhlo.transforms.modules import clone
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo.builder import new_context, run_passes
+from fxhlo_maps.targets import OpSet
 
 LARGEST_SHOWN_CONSTANT = 256
 _FUNCTION = re.compile(r"^( *)func\.func .*", re.MULTILINE)
@@ -45,10 +47,13 @@ def _wrapped_return(line: re.Match[str]) -> str:
     return textwrap.fill(line[0], 120, subsequent_indent=f"{line[1]}  ", break_long_words=False, break_on_hyphens=False)
 
 
-def portable(module: Any, target_version: str | None = None) -> bytes:
+def portable(module: Any, target_version: str | None = None, ops: OpSet | None = None) -> bytes:
     copy = clone(module)
     if target_version is not None:
         _make_older(copy, target_version)
+        if ops is not None and (added := outside(ops, copy)):
+            needed = f"{added[0].name}{source_of(added[0].location)}"
+            raise UnsupportedError(f"in StableHLO {target_version} the module needs {needed}, which the op set lacks")
     run_passes(copy, "strip-debuginfo")  # so that the bytes do not depend on where the model's source lies
     return stablehlo.serialize_portable_artifact(copy, target_version or stablehlo.get_current_version())
 

@@ -170,3 +170,9 @@ def test_an_op_set_in_a_file(tmp_path):
     path.write_text("add\nsubstract")
     with pytest.raises(ValueError, match=r"ops: .*'substract'; did you mean 'subtract'"):
         fxhlo.read_ops(path)
+
+
+def test_an_older_version_brings_in_no_other_op():
+    program = fxhlo.export(torch.tan, (torch.ones(2),), ops=["tan"])
+    with pytest.raises(fxhlo.UnsupportedError, match="which the op set lacks"):
+        program.bytecode(target_version="1.0.0")
