@@ -161,3 +161,12 @@ def test_a_key_that_is_spelt_from_data():
         return sum(x * scales[f"expert_{index[0]}"] for index in (x > 0).nonzero())
 
     assert_matches_eager(routed, (torch.tensor([1.0, -1, 2]),), (torch.tensor([1.0, 1, -2]),))
+
+
+def test_a_dynamic_size_that_follows_from_a_table():
+    def numbered(x, grids):
+        return x + torch.cat([torch.tensor([*range(height * width)]) for height, width in grids.tolist()])
+
+    calls = [(torch.rand(4 * images), torch.full((images, 2), 2)) for images in (2, 3)]
+    with pytest.warns(UserWarning, match="traces the model again"):
+        assert_matches_eager(numbered, *calls, dynamic_shapes=({0: "patches"}, {0: "images"}))

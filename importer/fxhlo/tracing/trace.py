@@ -276,7 +276,8 @@ class Trace:
             pins = [guard for guard in lines if _fixes_at(guard, size)]
             cause = next(iter(pins or [guard for guard in reversed(lines) if symbol in guard.free_symbols]), None)
             line = lines.get(cause, "")
-            if self.is_training or cause in self.paths.needed_by_ops:
+            follows_data = self.plan.knows_sizes or self.plan.known_tables  # which another trace takes afresh
+            if self.is_training or (cause in self.paths.needed_by_ops and not follows_data):
                 raise UnsupportedError(
                     f"{names.get(symbol, 'a size')} was declared dynamic, but the model needs it to be {size}"
                     f"{f' at {line}' * bool(line)}. Leave it out of dynamic_shapes, or use Dim.AUTO"
