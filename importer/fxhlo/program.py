@@ -33,15 +33,11 @@ class Program:
 
     def __init__(self, runtimes: Runtime | Sequence[Runtime], traces: Traces | None = None) -> None:
         """Several runtimes are over one store, and differ in their bounds. The largest comes last."""
-        self._use([runtimes] if isinstance(runtimes, Runtime) else runtimes)
-        if traces:
-            self._call = traces.call
+        self._use([runtimes] if isinstance(runtimes, Runtime) else runtimes, traces)
 
-    def _use(self, runtimes: Sequence[Runtime]) -> None:
+    def _use(self, runtimes: Sequence[Runtime], traces: Traces | None = None) -> None:
         self._runtimes, self._runtime = runtimes, runtimes[-1]
-        self._call: Callable[..., Any] = (
-            functools.partial(variants.call, runtimes) if runtimes[1:] else runtimes[0].call
-        )
+        self._call = functools.partial(variants.call, runtimes) if runtimes[1:] else (traces or runtimes[0]).call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on the back end. Takes and returns torch tensors, in the model's own structure."""

@@ -31,7 +31,10 @@ def describe(error: Exception) -> str:
 
 def site_of(location: Any) -> Site:
     """As much as an op's location tells."""
-    location, names = ir.Location.from_attr(location.attr, location.context), []  # a diagnostic's is of the base class
+    location, names = (
+        ir.Location.from_attr(location.attr, location.context),
+        list[str](),
+    )  # a diagnostic's is of the base class
     while isinstance(location, ir.NameLoc):  # the module path, then the node
         location, names = location.child_loc, [location.name_str, *names]
     site = Site(**dict(zip(("node", "module"), names)))

@@ -65,7 +65,7 @@ def _loop(plan: Plan, height: int) -> list[Value]:
                 )
         else:
             parts = folded(plan.columns)
-        return [_joined(plan, roles[-1], *pair, start) for roles, *pair in zip(plan.folds.values(), totals, parts)]
+        return [_joined(plan, roles[-1], x, part, start) for roles, x, part in zip(plan.folds.values(), totals, parts)]
 
     zeros = [hlo.full_like(editing.value(op.result), 0) for op in plan.folds]
     totals = hlo.for_loop(count, lambda index, *totals: step(index * height, height, totals, bool(masks)), zeros)

@@ -37,7 +37,9 @@ def convolution(op: Any, x: Value, kernel: Value) -> Value | None:
     if math.prod(shape) < _FEWEST_RESULTS or 0 in kernel.shape:
         return None
     if cpu.is_depthwise(kernel, groups):
-        spread = hlo.pad(channels.channels_last(x), 0, *[[0] * x.rank] * 2, [0, *(gap - 1 for gap in spacings), 0])
+        spread = hlo.pad(
+            channels.channels_last(x), 0, [0] * x.rank, [0] * x.rank, [0, *(gap - 1 for gap in spacings), 0]
+        )
         total = cpu.shifted_products(channels.channels_first(spread), kernel, None, strides, padding, dilations, shape)
     elif x.rank == 5 and {*strides, *dilations} == {1} and 1 < math.prod(spacings) <= _MOST_PHASES:
         total = _by_phases(x, kernel, spacings, [low for low, _ in padding], groups, shape)

@@ -52,8 +52,10 @@ def sort(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
 
 def extreme(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
     """For the reduction that gives the greatest or the least value of each row, and its first index."""
-    axis, *more = op.attributes["dimensions"] if len(others) == 3 else [None, None]
-    if more or x.shape[axis] < _SHORTEST or 0 in x.shape or x.dtype.itemsize > 4:
+    if len(others) != 3 or len(op.attributes["dimensions"]) != 1:
+        return None
+    (axis,) = op.attributes["dimensions"]
+    if x.shape[axis] < _SHORTEST or 0 in x.shape or x.dtype.itemsize > 4:
         return None
     rules = over_axes.smallest_with_index, over_axes.largest_with_index
     is_largest = _direction(op, x, others[:1], axis, lambda largest: rules[largest](x, axis, False))

@@ -1,6 +1,7 @@
 """How large a size that comes from data can be, by the ops that compute it: a sum of 12 truth values is at most 12."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fxhlo.transforms.bounding.spans import Span
 from fxhlo.transforms.bounding.tensors import Tensors
 from fxhlo_maps import hlo
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[..., Span]] = {
     "add": spans.add,
     "subtract": spans.subtract,
     "multiply": spans.multiply,
@@ -75,9 +76,9 @@ class Counts:
         if name == "sort":
             return self.span(operands[result.result_number], depth)
         if name == "reduce" and editing.folds_by(op, "add"):
-            return self._total(*of(operands[0]), self._length(operands[0], op.attributes["dimensions"]))
+            return self._total(of(operands[0])[0], self._length(operands[0], op.attributes["dimensions"]))
         if name == "reduce_window" and editing.folds_by(op, "add"):
-            return self._total(*of(operands[0]), math.prod(op.attributes["window_dimensions"]))
+            return self._total(of(operands[0])[0], math.prod(op.attributes["window_dimensions"]))
         if name == "reduce" and _only_chooses(op):  # the identity is what an empty axis gives, which eager refuses
             return self.span(operands[result.result_number], depth)
         if name == "scatter" and editing.folds_by(op, "add"):

@@ -62,7 +62,7 @@ def optimization_barrier(tensors: Tensors, op: Any, *operands: Padded) -> list[P
 
 
 def get_dimension_size(tensors: Tensors, op: Any, x: Padded) -> Padded:
-    return Padded(scalar(*tensors.sizes(op.result), torch.int32), ())
+    return Padded(scalar(tensors.sizes(op.result)[0]), ())
 
 
 def _result_axes(tensors: Tensors, op: Any) -> list[Axis]:

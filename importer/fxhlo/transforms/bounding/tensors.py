@@ -100,6 +100,6 @@ def _is(operation: Any, name: str) -> bool:
 
 def _dividend_of_modulo(operation: Any) -> Any:
     """`a`, if this is `(a % b + b) % b`."""
-    total = producer(operation.operands[0]) if _is(operation, "remainder") else None
-    inner = producer(total.operands[0]) if _is(total, "add") else None
+    total: Any = producer(operation.operands[0]) if _is(operation, "remainder") else None
+    inner: Any = producer(total.operands[0]) if _is(total, "add") else None
     return inner.operands[0] if _is(inner, "remainder") else None
