@@ -9,11 +9,12 @@ from fxhlo.generation.settings import Settings, as_list
 
 
 class Chooser:
-    """For a prompt with this mask, and a text that may grow to `longest` tokens."""
+    """For a prompt with this mask, and a text that may grow to `longest` tokens. `source` has the caller's ids."""
 
-    def __init__(self, settings: Settings, mask: torch.Tensor, longest: int) -> None:
+    def __init__(self, settings: Settings, mask: torch.Tensor, longest: int, source: list[list[int]]) -> None:
         self._settings, self._prompt, self._longest = settings, mask.shape[1], longest
         self._padding = mask.argmax(1).tolist()
+        self._copies = [_ngrams(ids, settings.encoder_no_repeat_ngram_size) for ids in source]
 
     def __call__(self, logits: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
         """It writes to `logits`."""
@@ -32,8 +33,10 @@ class Chooser:
         for row, tokens, padding in zip(scores, text.tolist(), self._padding) if penalty != 1 or size or words else ():
             seen = tokens[padding:]
             row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
-            ngrams = [tokens[at : at + size] for at in range(len(tokens) - size + 1)] if size else []
-            _forbid(row, [word[-1] for word in (*ngrams, *words) if _would_end(tokens, word)])
+            possible = [word for word in words if len(word) <= len(tokens)]
+            _forbid(row, [word[-1] for word in (*_ngrams(tokens, size), *possible) if _would_end(tokens, word)])
+        for row, tokens, copies in zip(scores, text.tolist(), self._copies) if any(self._copies) else ():
+            _forbid(row, [word[-1] for word in copies if _would_end(tokens, word)])
         return scores
 
     def _constrained(self, scores: torch.Tensor, length: int) -> torch.Tensor:
@@ -50,9 +53,13 @@ class Chooser:
         return scores
 
 
+def _ngrams(tokens: list[int], size: int) -> list[list[int]]:
+    return [tokens[at : at + size] for at in range(len(tokens) - size + 1)] if size else []
+
+
 def _would_end(tokens: list[int], word: Sequence[int]) -> bool:
     """Whether the text ends with all of this word but its last token."""
-    return len(word) <= len(tokens) and tokens[len(tokens) - len(word) + 1 :] == list(word[:-1])
+    return len(word) <= len(tokens) + 1 and tokens[len(tokens) - len(word) + 1 :] == list(word[:-1])
 
 
 def _forbid(scores: torch.Tensor, tokens: Sequence[int]) -> None:

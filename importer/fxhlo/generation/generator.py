@@ -83,7 +83,7 @@ class Generator(Bundle):
         if self.kind == "decoder":
             self._check_room(ids.shape[1], settings)
             self._start()
-            return self._continued(ids, mask, settings, streamer)
+            return self._continued(ids, mask, settings, streamer, ids.tolist())
         start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
         if not isinstance(start, int):
             raise InputError(f"decoder_start_token_id must be an int, not {start!r}")
@@ -98,7 +98,7 @@ class Generator(Bundle):
         self._start()
         is_fixed = self["encode"].signature.inputs[0].sizes[1] == longest
         self._call("encode", *(filled(x, longest) if is_fixed else x for x in (ids, mask)))
-        return self._continued(prompt, torch.ones_like(prompt), settings, streamer)
+        return self._continued(prompt, torch.ones_like(prompt), settings, streamer, ids.tolist())
 
     def _transcribe(self, features: torch.Tensor, settings: Settings, streamer: Any) -> torch.Tensor:
         if not isinstance(settings.eos_token_id, int):
@@ -110,7 +110,7 @@ class Generator(Bundle):
         prompt = whisper.prompt(settings, len(features), lambda start: self._call("decode", start))
         settings = whisper.adjusted(settings, prompt.shape[1], self.positions)
         self._check_room(prompt.shape[1], settings)
-        text = self._continued(prompt, torch.ones_like(prompt), settings, streamer)
+        text = self._continued(prompt, torch.ones_like(prompt), settings, streamer, [])
         return whisper.transcripts(text[:, prompt.shape[1] :], settings)
 
     def _start(self) -> None:
@@ -120,9 +120,11 @@ class Generator(Bundle):
             self._is_compiled = True
         self.reset()
 
-    def _continued(self, text: torch.Tensor, mask: torch.Tensor, settings: Settings, streamer: Any) -> torch.Tensor:
+    def _continued(
+        self, text: torch.Tensor, mask: torch.Tensor, settings: Settings, streamer: Any, source: list[list[int]]
+    ) -> torch.Tensor:
         longest = self._longest(text.shape[1], settings)
-        choose, stops = Chooser(settings, mask, longest), torch.tensor(settings.stop_tokens, dtype=torch.int64)
+        choose, stops = Chooser(settings, mask, longest, source), torch.tensor(settings.stop_tokens, dtype=torch.int64)
         has_stopped = torch.zeros(len(text), dtype=torch.bool)
         if streamer is not None:
             streamer.put(text)

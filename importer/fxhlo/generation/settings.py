@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = {
 # The values, other than None, for which each of these does nothing.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys("num_beams num_return_sequences guidance_scale encoder_repetition_penalty".split(), (1,)),
-    **dict.fromkeys("encoder_no_repeat_ngram_size penalty_alpha".split(), (0,)),
+    "penalty_alpha": (0,),
     **dict.fromkeys("use_mtp token_healing is_assistant return_dict_in_generate".split(), (False,)),
     **dict.fromkeys("output_attentions output_hidden_states output_scores output_logits".split(), (False,)),
     **dict.fromkeys("return_timestamps return_token_timestamps return_segments".split(), (False,)),
@@ -49,6 +49,7 @@ class Settings:
     bad_words_ids: Sequence[Sequence[int]] = ()
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
     remove_invalid_values: bool = False
     renormalize_logits: bool = False
     do_sample: bool = False
@@ -84,7 +85,7 @@ class Settings:
         return cls(**no_top_k | {name: value for name, value in values.items() if name in known})
 
     def __post_init__(self) -> None:
-        for name, least in (_COUNTS | {"top_k": 0}).items():
+        for name, least in (_COUNTS | {"top_k": 0, "encoder_no_repeat_ngram_size": 0}).items():
             if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value >= least):
                 raise InputError(f"{name} must be an int of at least {least}, not {value!r}")
         if not all(isinstance(word, list | tuple) and word for word in self.bad_words_ids):

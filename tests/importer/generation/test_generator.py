@@ -53,6 +53,11 @@ def test_greedy_tokens_are_eagers(name, tmp_path):
         dict(do_sample=True, temperature=4.0, min_p=0.3, renormalize_logits=True),
         dict(repetition_penalty=5.0),
         dict(no_repeat_ngram_size=1),
+        dict(
+            encoder_no_repeat_ngram_size=1,
+            input_ids=torch.arange(4, 100, 8).view(2, 6),
+            suppress_tokens=[*range(5, 90, 2)],
+        ),
         dict(no_repeat_ngram_size=2, suppress_tokens=list(range(8, 100)), min_new_tokens=14),
         dict(bad_words_ids=[[4], [5, 6], [6, 6], [2]], suppress_tokens=list(range(8, 100))),
         dict(begin_suppress_tokens=list(range(3, 99)), forced_eos_token_id=9),
