@@ -37,7 +37,8 @@ def site_of(location: Any) -> Site:
     )  # a diagnostic's is of the base class
     while isinstance(location, ir.NameLoc):  # the module path, then the node
         location, names = location.child_loc, [location.name_str, *names]
-    site = Site(**dict(zip(("node", "module"), names)))
+    node, module, *_ = *names, "", ""
+    site = Site(node=node, module=module)
     if not isinstance(location, ir.FileLineColLoc):
         return site
     file, line = location.filename, location.start_line
