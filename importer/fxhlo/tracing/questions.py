@@ -71,7 +71,8 @@ class Questions(Paths):
         if not self.recorder.gives_answers:
             return ask()
         # Code that is run again knows more than it did, and has to ask all the same.
-        if not self.recorder.comes_next(question) and (known := _if_known(ask)) is not None:
+        asked, question = question, question.replace(_compares_with_a_flag, _as_truth)
+        if question == asked and not self.recorder.comes_next(question) and (known := _if_known(ask)) is not None:
             return known
         self.recorder.once(question, lambda: None)
         is_truth, is_fixed = not isinstance(question, sympy.Expr), self.recorder.varies(question) == Varies.NEVER
@@ -130,6 +131,16 @@ class Questions(Paths):
         holds = (question, answer) if isinstance(answer, bool) else (sympy.Eq(question, answer), True)
         recorder.emit(expect, *holds, self.untraced_message(line))
         return answer
+
+
+def _compares_with_a_flag(part: sympy.Basic) -> bool:
+    """As `(n > 0) == True` does, which torch cannot reason about."""
+    return isinstance(part, sympy.Eq | sympy.Ne) and not {sympy.true, sympy.false}.isdisjoint(part.args)
+
+
+def _as_truth(comparison: sympy.Basic) -> sympy.Basic:
+    same = sympy.Equivalent(*comparison.args)
+    return same if isinstance(comparison, sympy.Eq) else ~same
 
 
 def _if_known(ask: Callable[[], Any]) -> Any:

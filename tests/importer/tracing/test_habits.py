@@ -318,3 +318,11 @@ def test_lists_of_traced_numbers_as_an_index():
         return y, x[rows, columns]
 
     assert_matches_eager(marked, (torch.rand(3, 4),), (-torch.rand(3, 4),))
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_truth_from_data_that_is_compared_with_a_flag(flag):
+    def chosen(x):
+        return x + 1 if (x[x > 0].shape[0] > 1) == flag else x - 1
+
+    assert_matches_eager(chosen, (torch.tensor([1.0, 2, -1]),), (torch.tensor([1.0, -2, -1]),))
