@@ -45,6 +45,7 @@ class Traces:
         # Only its shapes are needed, and it may be large.
         self._example = internals.pytree.tree_map_only(torch.Tensor, _hollow, objects.boxed(as_call(*example)))
         self._has_gradients = torch.is_grad_enabled()
+        self._caches = dict(first.lowered.traced[0].caches) if first.lowered.traced else {}
         self._runtimes = [first]  # the latest to serve a call comes first
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -85,11 +86,21 @@ class Traces:
         try:
             with first.lock, self._with_the_programs_state() as names, warnings.catch_warnings(action="ignore"):
                 captured = capture(self._model, args, kwargs, self._shapes, self._options)
+                self._require_the_same_caches(captured)
                 lowered = import_captured(self._renamed(captured, names), self._options).lowered
                 first.store.admit(lowered.weights, lowered.signature)
         except UnsupportedError as error:
             raise InputError(f"{refusal}\nTracing the model again for this call fails: {error}") from error
         return Runtime(lowered, first.backend, first.store)
+
+    def _require_the_same_caches(self, captured: Captured) -> None:
+        """A new trace starts without them, where eager might go on with those that an earlier call has made."""
+        for name, shape in captured.caches.items():
+            if self._caches.setdefault(name, shape) != shape:
+                raise UnsupportedError(
+                    f"the model keeps {name} from call to call, and its shape depends on which call came first. Make "
+                    "it in __init__, or call the model once at its largest size before the import"
+                )
 
     @contextlib.contextmanager
     def _with_the_programs_state(self) -> Iterator[set[str]]:
@@ -101,7 +112,7 @@ class Traces:
                 if name in slots:
                     slots[name].put(_like(slots[name].value, store.current(name)))
                 elif store.slots[name].is_weight:
-                    raise UnsupportedError(f"the model no longer has the state {name}")
+                    raise UnsupportedError(f"{name} is state that started as None, or that the model no longer has")
             with torch.set_grad_enabled(self._has_gradients), torch.random.fork_rng(devices=[]):
                 yield set(slots)
 

@@ -170,3 +170,19 @@ def test_a_dynamic_size_that_follows_from_a_table():
     calls = [(torch.rand(4 * images), torch.full((images, 2), 2)) for images in (2, 3)]
     with pytest.warns(UserWarning, match="traces the model again"):
         assert_matches_eager(numbered, *calls, dynamic_shapes=({0: "patches"}, {0: "images"}))
+
+
+def test_a_table_that_depends_on_the_first_call_is_not_made_afresh():
+    class Ramp(torch.nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None or self.table.shape[0] < x.shape[0]:
+                self.table = torch.linspace(0, 1, x.shape[0])
+            return x + self.table[: x.shape[0]]
+
+    with pytest.warns(UserWarning):
+        program = fxhlo.export(Ramp(), (torch.zeros(6),), dynamic_shapes=({0: "n"},))
+    torch.testing.assert_close(program(torch.zeros(6)), torch.linspace(0, 1, 6))
+    with pytest.raises(fxhlo.InputError, match="keeps table from call to call"):
+        program(torch.zeros(3))

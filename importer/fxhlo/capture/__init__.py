@@ -67,6 +67,8 @@ class Captured:
     is_partial: bool = False  # whether the model has paths that the graph lacks
     assigns: bool = False  # whether the model changes anything in Python, which another of its methods could read
     assigned_numbers: dict[str, torch.dtype] = field(default_factory=dict)  # those changes that could have been state
+    # The example's shape of each tensor that a first call makes and later ones keep. The graph makes it in every call.
+    caches: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 def from_exported(program: ExportedProgram) -> Captured:

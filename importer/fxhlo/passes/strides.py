@@ -45,13 +45,17 @@ def deciding_inputs(graph: Graph, aliases: Aliases) -> tuple[int, ...]:
 
 def _keep_copying(node: Node, tracer: Tracer) -> None:
     """An axis of size 1 lies anywhere, so it can turn a copy into a view."""
-    symbols = sorted(sizes.symbols_in(*result_type(node.args[0]).shape) & tracer.examples.keys(), key=str)
+    shape, site = result_type(node.args[0]).shape, site_of(node)
+    symbols = sorted(sizes.symbols_in(*shape) & tracer.examples.keys(), key=str)
+    reason = f"{site.op} would give a view at {site.brief_source}"
+    for size in shape:  # one such as `n - 1`
+        if sizes.is_symbolic(size) and not size.is_Symbol and sizes.substituted(size, tracer.examples) != 1:
+            tracer.assumed.append(Guard(sympy.Ne(size, 1), reason))
     for count in range(1, len(symbols) + 1):
         for ones in itertools.combinations(symbols, count):
             with contextlib.suppress(RuntimeError):  # no call has these sizes
                 if tracer.aliased_inputs(node, dict.fromkeys(ones, 1)) != tracer.aliased_inputs(node):
-                    condition, site = sympy.Or(*(sympy.Ne(symbol, 1) for symbol in ones)), site_of(node)
-                    tracer.assumed.append(Guard(condition, f"{site.op} would give a view at {site.brief_source}"))
+                    tracer.assumed.append(Guard(sympy.Or(*(sympy.Ne(symbol, 1) for symbol in ones)), reason))
 
 
 def _deciding_nodes(graph: Graph, aliases: Aliases) -> list[Node]:

@@ -67,6 +67,12 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
                 if any(calls.carrier.add_numbers(change.name, changed) for change in changed):
                     continue
                 raise _refusal(calls, changed, line)
+            renewed = {change.name for change in calls.changes}  # by the last of the later calls
+            captured.caches = {
+                change.name: tuple(map(internals.example_value, change.new.shape))
+                for change in changed
+                if is_dense(change.new) and change.name not in renewed
+            }
             return calls.carrier.named(captured)
 
 

@@ -19,6 +19,7 @@ from fxhlo.adapters import torch_numpy, tracing
 from fxhlo.adapters.patching import assigned, intercepted
 from fxhlo.capture import locations
 from fxhlo.capture.graphs import leaves, type_of
+from fxhlo.tracing import numpy_floats
 from fxhlo.tracing.joining import NUMBERS
 from fxhlo.tracing.plan import Site
 from fxhlo.tracing.questions import Questions
@@ -162,7 +163,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         return Array(torch.tensor(original(*args, **kwargs)), paths)
 
     def ufunc(number: Any, *args: Any, **kwargs: Any) -> Any:
-        return _on_symbols(paths, *args, **kwargs)
+        return numpy_floats.marked(_on_symbols(paths, *args, **kwargs))
 
     def new_tensor(original: Any, x: torch.Tensor, data: Any, **kwargs: Any) -> torch.Tensor:
         if not any(isinstance(leaf, (Array, *internals.SYMBOLIC)) for leaf in leaves(data)):
@@ -170,6 +171,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         return _to_tensor("tensor", torch.tensor, data, **{"dtype": x.dtype} | kwargs)
 
     with contextlib.ExitStack() as undo:
+        undo.enter_context(numpy_floats.kept_in_arithmetic())
         for maker in MAKERS:
             undo.enter_context(intercepted(np, maker.__name__, make))
         for name in ("zeros", "ones", "empty", "full", "eye") if _BLANK_ARRAYS in paths.plan.sites else ():
@@ -195,6 +197,8 @@ def _to_tensor(name: str, original: Callable[..., Any], *args: Any, **kwargs: An
 
 
 def _dtype_of(leaf: Any) -> torch.dtype:
+    if numpy_floats.is_numpys(leaf):
+        return torch.float64
     if type(leaf) in NUMBERS:
         return torch.get_default_dtype() if NUMBERS[type(leaf)].is_floating_point else NUMBERS[type(leaf)]
     return leaf.tensor.dtype if type(leaf) is Array else torch.as_tensor(leaf).dtype

@@ -17,7 +17,7 @@ from fxhlo.adapters.patching import assigned, intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
-from fxhlo.tracing import arrays, rewriting, sparse
+from fxhlo.tracing import arrays, numpy_floats, rewriting, sparse
 from fxhlo.tracing.blocks import Items
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps.errors import UnsupportedError
@@ -251,7 +251,7 @@ def symbolic(paths: Questions, function: Any) -> Any:
 
 
 def _number(x: Any) -> Any:
-    return x.item() if isinstance(x, internals.FakeTensor | arrays.Array) else x
+    return x.item() if isinstance(x, internals.FakeTensor | arrays.Array) else numpy_floats.marked(x, False)
 
 
 def _converting(convert: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -200,6 +200,7 @@ def test_a_size_that_follows_from_another_may_be_1(function):
         lambda x: (x[1:] + 1).squeeze(),
         lambda x: (x[1:] + 1).squeeze(0),
         lambda x: (x[1:] + 1)[:2],
+        lambda x: (y := x[1:] * 2, y.t().contiguous().add_(1))[0],
     ],
 )
 def test_what_depends_on_such_a_size_being_1_is_guarded(function):

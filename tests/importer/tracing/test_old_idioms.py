@@ -127,3 +127,11 @@ def test_reentrant_checkpoints():
             return torch.utils.checkpoint.checkpoint(super().forward, x * self.weight, use_reentrant=True).sin().sum()
 
     assert_gradients_match(Checkpointed(3), *CALLS, tolerances={"rtol": 1e-4, "atol": 1e-4})
+
+
+def test_a_traced_numpy_scalar_makes_a_float64_tensor():
+    def model(x):
+        root = np.sqrt(x.abs().sum().item())
+        return torch.tensor(root), torch.tensor([1 / root + 1]), torch.tensor(float(root)), x * root
+
+    assert_matches_eager(model, (torch.randn(3),), (torch.randn(3),), rtol=1e-6, atol=1e-6)
