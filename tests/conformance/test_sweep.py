@@ -39,7 +39,7 @@ def assert_as_on_record(mode, name, backend="cpu", **options):
 
 @pytest.mark.parametrize("name", MODES["float32"].names())
 def test_float32(name):
-    assert_as_on_record("float32", name)
+    assert_as_on_record("float32", name, together=True)
 
 
 @pytest.mark.parametrize(("mode", "name"), [(mode, name) for mode in OTHER_MODES for name in MODES[mode].names(8)])
@@ -65,6 +65,11 @@ def assert_sweep_passes(folder, *flags):
     command = [sys.executable, "-m", "tests.conformance", *flags, "--results", folder / "results.json"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.slow
+def test_float32_with_a_module_for_each_sample(tmp_path):
+    assert_sweep_passes(tmp_path, "--thorough")
 
 
 @pytest.mark.slow

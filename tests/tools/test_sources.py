@@ -100,8 +100,8 @@ def test_a_function_that_gives_no_model(fxhlo_command, source, code, name, cause
         ("def build():\n    return {}['net']", "{}['net']", "KeyError: 'net'"),
         ("def build():\n    return Net(), (torch.ones(2, 5), 1)", "self.linear(x)", "5"),
         (
-            "def forward(self, x, scale):\n    return x * __import__('math').erf(x.sum())\nNet.forward = forward",
-            "erf(x.sum())",
+            "def forward(self, x, scale):\n    return x * __import__('math').ulp(x.sum())\nNet.forward = forward",
+            "ulp(x.sum())",
             "data",
         ),
     ],

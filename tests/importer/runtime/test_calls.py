@@ -92,7 +92,7 @@ def test_dataclass_and_number_outputs():
 
 
 def test_every_dtype_crosses_unchanged():
-    tensors = [torch.tensor([[0, 1, 3]]).to(dtype) for dtype in hlo.DTYPES]
+    tensors = [torch.tensor([[0, 1, 3]]).to(dtype) for dtype in hlo.DTYPES if dtype != torch.float4_e2m1fn_x2]  # a pair
     tensors += [torch.tensor(2**62 + 1), torch.tensor(1 + 2**-50, dtype=torch.float64), torch.empty(0, 2)]
     program = fxhlo.export(lambda xs: [x.clone() for x in xs], (tensors,))
     for given, returned in zip(tensors, program(tensors), strict=True):

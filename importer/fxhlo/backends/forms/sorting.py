@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jax.extend.mlir.dialects import stablehlo
 
 from fxhlo.transforms import editing
 from fxhlo.transforms.editing import producer
+from fxhlo.transforms.folding import arrays
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.hlo.builder import current, emit_many, string_attribute
@@ -70,8 +72,7 @@ def extreme(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
 
 def _direction(op: Any, x: Value, others: Sequence[Value], axis: int, lower: Callable[[bool], Any]) -> bool | None:
     """Whether the op puts the greatest first, found by lowering both kinds again. None if it is neither."""
-    source = producer(others[0].handle) if len(others) == 1 else None
-    if source is None or source.name != "stablehlo.iota" or source.attributes["iota_dimension"].value != axis:
+    if len(others) != 1 or not _counts_along(others[0].handle, axis):
         return None
     if x.dtype.is_complex or x.dtype == torch.bool or (x.dtype.is_floating_point and x.dtype.itemsize == 1):
         return None
@@ -158,14 +159,28 @@ def _takes_along(gather: Any, rank: int, axis: int) -> bool:
         return False
     stack = producer(gather.operands[1])
     parts = [] if stack is None or stack.name != "stablehlo.concatenate" else list(stack.operands)
+    return rank == 1 or (len(parts) == rank and all(_counts_along(x, at) for at, x in enumerate(parts) if at != axis))
 
-    def counts_along(handle: Any, other: int) -> bool:
-        source = producer(handle)
-        source = producer(source.operands[0]) if source and source.name == "stablehlo.reshape" else source
-        is_iota = source is not None and source.name == "stablehlo.iota"
-        return handle.type.shape[other] == 1 or (is_iota and source.attributes["iota_dimension"].value == other)
 
-    return rank == 1 or (len(parts) == rank and all(counts_along(x, at) for at, x in enumerate(parts) if at != axis))
+def _counts_along(handle: Any, axis: int) -> bool:
+    """Whether each element is its own position along this axis: an `iota`, or what folding has made of one."""
+    source: Any = producer(handle)
+    shape = handle.type.shape
+    name = source.name.removeprefix("stablehlo.") if source else None
+    if name == "iota":
+        return source.attributes["iota_dimension"].value == axis
+    if name == "reshape":
+        return (
+            source.operands[0].type.shape == shape[:-1]
+            and axis < len(shape) - 1
+            and _counts_along(source.operands[0], axis)
+        )
+    if name == "broadcast_in_dim" and axis in (axes := list(source.attributes["broadcast_dimensions"])):
+        inner = axes.index(axis)
+        return source.operands[0].type.shape[inner] == shape[axis] and _counts_along(source.operands[0], inner)
+    if name == "broadcast_in_dim":
+        return shape[axis] == 1 and (values := editing.constant_values(handle)) is not None and not values.any()
+    return name == "constant" and np.array_equal(arrays.read(source), np.indices(shape)[axis])
 
 
 def _select(keys: Value, axis: int, position: Value) -> Value:
