@@ -4,6 +4,7 @@ import re
 import jax
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 # The models are tiny and the workers already fill the cores.
 torch.set_num_threads(1)
@@ -42,3 +43,13 @@ def pytest_addoption(parser):
 def seeded():
     """Give each test the same random numbers, whatever ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_lasting_caches():
+    """The exporters of transformers register its caches as pytrees, which changes how later tests see them."""
+    known = set(pytree.SUPPORTED_NODES)
+    yield
+    for kind in pytree.SUPPORTED_NODES.keys() - known:
+        if kind.__module__.startswith("transformers") and not issubclass(kind, dict):
+            pytree._deregister_pytree_node(kind)

@@ -30,6 +30,10 @@ def run(program, backend, *args, **kwargs):
     return list(map(torch.tensor, backends.run(program.bytecode(), program.arguments(*args, **kwargs), backend)))
 
 
+def slow_but_for(quick, names):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
+
+
 TEXT = dict(hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2, vocab_size=50)
 ARCHITECTURES = {
     "bert": TEXT,
@@ -50,7 +54,7 @@ def build(name):
     return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **ARCHITECTURES[name])).eval()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", slow_but_for(["llama", "resnet"], ARCHITECTURES))
 def test_iree_runs_whole_models(iree, name):
     model, kwargs = build(name), inputs(name, 2, 5)
     assert_same(run(fxhlo.export(model, (), kwargs), iree, **kwargs), list(model(**kwargs).to_tuple()))
@@ -185,10 +189,6 @@ def test_what_needs_a_workaround(function, backend):
 def test_chains_give_eagers_bits(backend):
     a, options = torch.randn(64), {"backend": backend}
     assert_matches_eager(test_exact_arithmetic.chains, (a, a.clone()), options=options, rtol=0, atol=0)
-
-
-def slow_but_for(quick, names):
-    return [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("name", slow_but_for(["log of softmax", "given"], test_exact_arithmetic.UNDERFLOWS))
