@@ -60,7 +60,8 @@ def per_call(work: Callable[[], Any], seconds: float) -> float:
 
 
 def verify(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    tolerance = max(2e-4, 8 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
+    is_inexact = expected.is_floating_point() or expected.is_complex()
+    tolerance = max(2e-4, 8 * torch.finfo(expected.dtype).eps) if is_inexact else 0
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * expected.abs().max().item())
 
 
