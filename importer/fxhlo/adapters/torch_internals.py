@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, UnsupportedOperatorException
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from fxhlo.adapters import fake_results
 from fxhlo.adapters.patching import assigned, intercepted
 from fxhlo_maps import schemas
 from fxhlo_maps.hlo import sizes
@@ -110,10 +112,17 @@ def tree_layout(module: torch.fx.GraphModule) -> Any:
     return getattr(module.graph._codegen, "pytree_info", None)
 
 
-def filter_traced_frames(keep: Callable[[Any], Any]) -> None:
-    """Choose the frames that the trace in progress records for each node. No other trace is affected."""
+def record_stacks(stack_trace: Callable[[], str]) -> None:
+    """Give the text that the trace in progress records for each node. No other trace is affected."""
     if mode := get_proxy_mode():
-        mode.tracer._filter_traceback_frames = keep
+        create = mode.tracer.create_node
+
+        def with_stack(*args: Any, **kwargs: Any) -> torch.fx.Node:
+            node = create(*args, **kwargs)
+            node.stack_trace = node.stack_trace or stack_trace() or None
+            return node
+
+        mode.tracer.create_node, mode.tracer.record_stack_traces = with_stack, False
 
 
 @contextlib.contextmanager
@@ -161,6 +170,11 @@ def sparing_real_tensors() -> contextlib.AbstractContextManager[None]:
     """A fake mode really runs `tensor.add_(1)` if the tensor is a plain attribute or a global. Give it a fake."""
     mode = _fake_mode()
     return before_writes(lambda x: x if isinstance(x, FakeTensor) else mode.from_tensor(x, static_shapes=True))
+
+
+def remembering_results() -> contextlib.AbstractContextManager[None]:
+    """For the export under way, which also describes each result for its node."""
+    return intercepted(proxy_tensor, "_extract_tensor_metadata", fake_results.remember(_fake_mode()).described)
 
 
 def _fake_mode() -> Any:
@@ -252,6 +266,7 @@ class ShapeSandbox:
         self.examples, self.ranges = examples, ranges
         self.env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        fake_results.remember(self.mode)
         # Keeps new symbols for data apart from the program's own.
         self.env.unbacked_symint_counter = self.env.unbacked_symfloat_counter = 10**6
 

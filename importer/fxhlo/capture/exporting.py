@@ -43,7 +43,13 @@ def export(
         # The tracer and its fake mode exist only once the export has begun.
         locations.record_lines()
         internals.stop_recording_assignments()
-        with internals.sparing_real_tensors(), fidelity.as_in_eager(), fidelity.stopping_export(), decisions.watching():
+        with (
+            internals.sparing_real_tensors(),
+            internals.remembering_results(),
+            fidelity.as_in_eager(),
+            fidelity.stopping_export(),
+            decisions.watching(),
+        ):
             return around(call, args, kwargs)
 
     specs, decisions = None, Decisions()

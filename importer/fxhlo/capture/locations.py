@@ -5,10 +5,11 @@ Left alone, it gives an op in a helper function, a branch or a loop body the lin
 
 import contextlib
 import itertools
+import linecache
 import os
 import sys
 from collections.abc import Callable, Mapping
-from traceback import FrameSummary, StackSummary, extract_tb, walk_stack
+from traceback import FrameSummary, extract_tb
 from types import FrameType
 from typing import Any
 
@@ -38,8 +39,12 @@ def is_models(frame: FrameType) -> bool:
 
 def traced_frames(frame: FrameType | None = None) -> list[FrameType]:
     """Those inside `run`, innermost first."""
-    frames = [each for each, _ in walk_stack(frame or sys._getframe())]
-    return frames[: next((index for index, each in enumerate(frames) if each.f_code is run.__code__), 0)]
+    # A caller that held its own frame would keep them all alive, and torch copies a new tensor that anyone else holds.
+    frames, frame = [], frame or sys._getframe(2)
+    while frame and frame.f_code is not run.__code__:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames if frame else []
 
 
 def users_line(frame: FrameType | None = None) -> str:
@@ -72,12 +77,19 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def record_lines() -> None:
     """For the export under way."""
-    internals.filter_traced_frames(_users_frames)
+    internals.record_stacks(_users_stack)
 
 
-def _users_frames(stack: StackSummary) -> StackSummary:
-    frames = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
-    return StackSummary.from_list([f for f in frames if f.name == "forward" or not f.filename.startswith(_PLUMBING)])
+def _users_stack() -> str:
+    """From the outermost `forward` on, as Python prints it."""
+    frames = itertools.dropwhile(lambda frame: frame.f_code.co_name != "forward", reversed(traced_frames()))
+    kept = (each for each in frames if each.f_code.co_name == "forward" or is_users_file(each.f_code.co_filename))
+    return "".join(map(printed, kept)).strip()
+
+
+def printed(frame: FrameType) -> str:
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return f'  File "{file}", line {line}, in {frame.f_code.co_name}\n    {linecache.getline(file, line).strip()}\n'
 
 
 def name_modules_in_bodies(exported: GraphModule, model: torch.nn.Module) -> None:

@@ -1,6 +1,5 @@
 """Records a model's ops, those of a backward pass too, each with the module and the line that it comes from."""
 
-import linecache
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
@@ -144,9 +143,7 @@ class ModelRecorder(Recorder):
         calls = filter(None, (self._module_call(frame) for frame in reversed(frames)))
         meta = {"nn_module_stack": dict(calls)}
         if users := next((frame for frame in frames if locations.is_users_file(frame.f_code.co_filename)), None):
-            file, line = users.f_code.co_filename, users.f_lineno
-            code = linecache.getline(file, line).strip()
-            meta["stack_trace"] = f'File "{file}", line {line}, in {users.f_code.co_name}\n    {code}\n'
+            meta["stack_trace"] = locations.printed(users)
         self._forward_meta.setdefault(autograd.last_autograd_step(), meta)
         return meta
 
