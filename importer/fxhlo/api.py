@@ -91,10 +91,10 @@ def export_methods(
     imported = import_methods(model, calls, settings)
 
     def traces(name: str, runtime: Runtime) -> Traces:
-        method = imported[name][0]
+        method = calls[name]
         return Traces(runtime, method.function, (method.args, method.kwargs), method.dynamic_shapes, settings)
 
-    return Bundle({name: [lowered] for name, (_, lowered) in imported.items()}, backends.chosen_by(settings), traces)
+    return Bundle({name: [lowered] for name, lowered in imported.items()}, backends.chosen_by(settings), traces)
 
 
 def export_generator(

@@ -19,7 +19,7 @@ from fxhlo.capture.tied_weights import extent, refuse_overlapping_state
 from fxhlo.lowering import Lowered
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
-from fxhlo.python_state.calls import Sharing
+from fxhlo.python_state.others import Others, beside
 from fxhlo.python_state.snapshot import Snapshot, is_dense
 from fxhlo.signature import Role
 from fxhlo.strategies import capture_model
@@ -65,16 +65,13 @@ def _sharers(model: torch.nn.Module) -> set[str]:
     return {name for name, memory in owners.items() if counts[memory] > 1}
 
 
-def import_methods(
-    model: torch.nn.Module, methods: Mapping[str, Method], options: Options
-) -> dict[str, tuple[Method, Lowered]]:
-    """Also gives each method as it was traced, for further traces."""
+def import_methods(model: torch.nn.Module, methods: Mapping[str, Method], options: Options) -> dict[str, Lowered]:
     registered = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     slots = Snapshot(model).slots
-    held, traced = dict[str, torch.dtype](), dict(methods)
+    held: dict[str, torch.dtype] = {}
     while True:
-        with warnings.catch_warnings(action="ignore" if held else None):
-            captured = {name: capture_method(name, method, options) for name, method in traced.items()}
+        with warnings.catch_warnings(action="ignore" if held else None), beside(Others(held)):
+            captured = {name: capture_method(name, method, options) for name, method in methods.items()}
         modules = lower_together(model, captured, options)
         state = _state_of(modules.values())
         writers = [name for name in methods if captured[name].assigns]
@@ -86,14 +83,13 @@ def import_methods(
         # A trace of one method takes for a constant whatever else it only reads, and drops what it only assigns.
         found = {name: dtype for name, dtype in state.items() if name not in registered and name not in held}
         if len(methods) == 1 or not found:
-            return {name: (traced[name], modules[name]) for name in methods}
+            return modules
         if late := found.keys() - slots.keys():
             raise UnsupportedError(
                 f"methods share only state that the model holds at import, and it lacks {min(late)}. If that starts "
                 "as None, call the method that sets it first; if it is a class's attribute, set it in __init__"
             )
         held |= found  # which may open paths that assign more
-        traced = {name: method._replace(function=_sharing(method.function, held)) for name, method in methods.items()}
 
 
 def capture_method(name: str, method: Method, options: Options) -> Captured:
@@ -102,12 +98,6 @@ def capture_method(name: str, method: Method, options: Options) -> Captured:
     except UnsupportedError as error:
         error.args = (f"{name}: {error}",)
         raise
-
-
-def _sharing(function: Callable[..., Any], state: Mapping[str, torch.dtype]) -> Sharing:
-    method = Sharing(function)
-    method.state = state
-    return method
 
 
 def _state_of(modules: Collection[Lowered]) -> dict[str, torch.dtype]:
@@ -125,8 +115,8 @@ def _state_of_pair(
     """What the second method assigns and the first reads is state of a call that runs them in this order."""
     both = functools.partial(types.MethodType(_in_turn, model), [method.function for method in pair.values()])
     calls, name = [(method.args, method.kwargs) for method in pair.values()], " and then ".join(pair)
-    with warnings.catch_warnings(action="ignore"):
-        captured = capture_method(name, Method(_sharing(both, held), (calls,), {}), options)
+    with warnings.catch_warnings(action="ignore"), beside(Others(held)):
+        captured = capture_method(name, Method(both, (calls,), {}), options)
     return _state_of(lower_together(model, {name: captured}, options).values())
 
 

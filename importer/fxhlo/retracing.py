@@ -16,11 +16,13 @@ from fxhlo.capture import Captured, exporting
 from fxhlo.capture.shape_specs import with_general_sizes
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
+from fxhlo.python_state.others import Others, beside
 from fxhlo.python_state.snapshot import Snapshot
 from fxhlo.runtime import Runtime
 from fxhlo.runtime.inputs import Binder
 from fxhlo.signature import Role, objects
 from fxhlo.signature.structure import as_call
+from fxhlo.tracing.late_state import LateState
 from fxhlo_maps.errors import Error, InputError, UnsupportedError, UntracedError
 
 _TRACES_KEPT = 32
@@ -45,16 +47,21 @@ class Traces:
         # Only its shapes are needed, and it may be large.
         self._example = internals.pytree.tree_map_only(torch.Tensor, _hollow, objects.boxed(as_call(*example)))
         self._has_gradients = torch.is_grad_enabled()
-        self._caches = dict(first.lowered.traced[0].caches) if first.lowered.traced else {}
+        self._changes = _Changes()
+        if first.lowered.traced:
+            self._changes.add(first.lowered.traced[0])
         self._runtimes = [first]  # the latest to serve a call comes first
+        self._outdated: UntracedError | None = (
+            None  # what has led to the trace after which the earlier ones were dropped
+        )
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        refusal = None
+        refusal = self._outdated
         for runtime in self._runtimes:
             try:
                 return self._call(runtime, args, kwargs)
             except UntracedError as error:
-                refusal = error if runtime is self._first else refusal or error
+                refusal = error if runtime is self._first or refusal in (None, self._outdated) else refusal
         assert refusal is not None
         self._declared(args, kwargs, refusal)
         for capture in self._captures:
@@ -64,7 +71,7 @@ class Traces:
 
     def _call(self, runtime: Runtime, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         outputs = runtime.call(args, kwargs)
-        if runtime is not self._runtimes[0]:
+        if not self._runtimes or runtime is not self._runtimes[0]:
             others = [each for each in self._runtimes if each is not runtime]
             self._runtimes = [runtime, *(x for at, x in enumerate(others) if at < _TRACES_KEPT or x is self._first)]
         return outputs
@@ -80,27 +87,37 @@ class Traces:
     def _bind(self) -> Binder:
         return declared_calls(self._model, self._example, self._shapes)
 
-    def _traced(self, capture: Callable[..., Captured], call: Call, refusal: InputError) -> Runtime:
+    def _traced(self, capture: Callable[..., Captured], call: Call, refusal: UntracedError) -> Runtime:
         first = self._first
-        args, kwargs = first.signature.structure.as_example(*call)
+        call = first.signature.structure.as_example(*call)
         try:
             with first.lock, self._with_the_programs_state() as names, warnings.catch_warnings(action="ignore"):
-                captured = capture(self._model, args, kwargs, self._shapes, self._options)
-                self._require_the_same_caches(captured)
+                captured = self._beside_the_others(lambda: capture(self._model, *call, self._shapes, self._options))
                 lowered = import_captured(self._renamed(captured, names), self._options).lowered
                 first.store.admit(lowered.weights, lowered.signature)
+                if self._changes.add(captured):  # the others may have taken for a constant what this one changes
+                    self._runtimes, self._outdated = [], refusal
         except UnsupportedError as error:
             raise InputError(f"{refusal}\nTracing the model again for this call fails: {error}") from error
         return Runtime(lowered, first.backend, first.store)
 
-    def _require_the_same_caches(self, captured: Captured) -> None:
-        """A new trace starts without them, where eager might go on with those that an earlier call has made."""
-        for name, shape in captured.caches.items():
-            if self._caches.setdefault(name, shape) != shape:
-                raise UnsupportedError(
-                    f"the model keeps {name} from call to call, and its shape depends on which call came first. Make "
-                    "it in __init__, or call the model once at its largest size before the import"
-                )
+    def _beside_the_others(self, capture: Callable[[], Captured]) -> Captured:
+        store, changes, owner = self._first.store, self._changes, python_state.owner_of(self._model)
+        registered = dict([*owner.named_parameters(), *owner.named_buffers()]) if owner is not None else {}
+        known = Others(
+            {name: store.slots[name].model_dtype for name in store.state if name not in registered},
+            {name for name, gists in changes.left_out.items() if None in gists},
+            changes.late and changes.late.holding(store.current),
+        )
+        with beside(known):
+            captured = capture()
+        changes.require_the_same_caches(captured)
+        # A trace shows that its results do not depend on what its own first call changes, and on nothing else.
+        doubtful = {name for name, gists in changes.left_out.items() if gists != {captured.left_out.get(name)}}
+        if doubtful <= {*known.dropped}:
+            return captured
+        with beside(known._replace(dropped={*known.dropped, *doubtful})):
+            return replace(capture(), left_out=captured.left_out)
 
     @contextlib.contextmanager
     def _with_the_programs_state(self) -> Iterator[set[str]]:
@@ -111,8 +128,8 @@ class Traces:
             for name in store.state:
                 if name in slots:
                     slots[name].put(_like(slots[name].value, store.current(name)))
-                elif store.slots[name].is_weight:
-                    raise UnsupportedError(f"{name} is state that started as None, or that the model no longer has")
+                elif store.slots[name].is_weight and name not in (self._changes.late or ()):
+                    raise UnsupportedError(f"{name} is state that the model no longer has")
             with torch.set_grad_enabled(self._has_gradients), torch.random.fork_rng(devices=[]):
                 yield set(slots)
 
@@ -125,6 +142,37 @@ class Traces:
             elif source.role is Role.CONSTANT and source.name not in names:
                 sources[index] = source._replace(name=f"{source.name}@{number}")
         return replace(captured, sources=sources)
+
+
+class _Changes:
+    """What all the traces so far have changed in Python."""
+
+    def __init__(self) -> None:
+        self.left_out: dict[str, set[str | None]] = {}
+        self.late: LateState | None = None
+        self._carried: set[str] = set()
+        self._caches: dict[str, tuple[int, ...]] = {}
+
+    def add(self, captured: Captured) -> bool:
+        """Whether it changes more."""
+        before = self._count()
+        for name, gist in captured.left_out.items():
+            self.left_out.setdefault(name, set()).add(gist)
+        self.late, self._caches = captured.late_state, captured.caches | self._caches
+        self._carried |= captured.carried | {each.name for each in captured.sources if each.name in (self.late or ())}
+        return self._count() > before
+
+    def _count(self) -> int:
+        return len(self._carried) + sum(min(len(gists), 2) for gists in self.left_out.values())
+
+    def require_the_same_caches(self, captured: Captured) -> None:
+        """A new trace starts without them, where eager might go on with those that an earlier call has made."""
+        for name, shape in captured.caches.items():
+            if self._caches.get(name, shape) != shape:
+                raise UnsupportedError(
+                    f"the model keeps {name} from call to call, and its shape depends on which call came first. Make "
+                    "it in __init__, or call the model once at its largest size before the import"
+                )
 
 
 def declared_calls(model: Any, example: Call, dynamic_shapes: Any) -> Binder:

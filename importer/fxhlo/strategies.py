@@ -1,5 +1,6 @@
 """Captures a user's model by the first strategy that can: `torch.export`, and then our own tracer."""
 
+import contextlib
 import functools
 import operator
 import warnings
@@ -16,6 +17,7 @@ from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured, exporting, fidelity, from_graph, graphs, locations
 from fxhlo.capture.shape_specs import dynamic_axes, with_general_sizes, with_small_sizes_fixed
 from fxhlo.options import Options
+from fxhlo.python_state import others
 from fxhlo.signature import objects
 from fxhlo.signature.structure import as_call
 from fxhlo.tracing import inspection, trace
@@ -46,12 +48,10 @@ def capture_model(model: Any, args: Any, kwargs: Any, shapes: Any, options: Opti
 
 
 def _capture_generally(model: Any, example: Any, shapes: Any, options: Options) -> Captured:
-    try:
-        captured = _export(model, example, shapes)[0]
-        if not (_has_shapes_from_bodies(captured) or _has_sparse_tensors(captured)):
+    with contextlib.suppress(UnsupportedError):  # our tracer says more shortly what is wrong, if anything is
+        captured = None if others.current().late else _export(model, example, shapes)[0]
+        if captured and not (_has_shapes_from_bodies(captured) or _has_sparse_tensors(captured)):
             return captured
-    except UnsupportedError:
-        pass  # our tracer says more shortly what is wrong, if anything is
     return _trace(model, example, shapes, options, Plan())
 
 

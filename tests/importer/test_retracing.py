@@ -186,3 +186,86 @@ def test_a_table_that_depends_on_the_first_call_is_not_made_afresh():
     torch.testing.assert_close(program(torch.zeros(6)), torch.linspace(0, 1, 6))
     with pytest.raises(fxhlo.InputError, match="keeps table from call to call"):
         program(torch.zeros(3))
+
+
+class Smoothed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = None
+
+    def forward(self, x):
+        total = by_rows(x).sum(0)
+        self.mean = total if self.mean is None else self.mean / 2 + total
+        return self.mean + x
+
+
+class Handover(nn.Module):
+    """One path only replaces what the other reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.calls = torch.zeros(3), 0
+
+    def forward(self, x):
+        if x.shape[0] == 1:
+            self.last = x[0] * 2
+            return x * self.calls
+        self.calls += 1
+        x, self.last = x + self.last * self.calls, x.sum(0)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:the model needs the dynamic size")
+@pytest.mark.parametrize("kind", [Smoothed, Handover])
+def test_the_traces_share_what_the_model_keeps_in_python(kind):
+    program = assert_matches_eager(kind(), *BATCHES, *BATCHES, dynamic_shapes=BATCH)
+    program.reset()
+    assert_same(program(*BATCHES[2]), kind()(*BATCHES[2]))
+
+
+class Recorded(nn.Module):
+    def __init__(self, writes_at_one, change):
+        super().__init__()
+        self.writes_at_one, self.change, self.record = writes_at_one, change, change(torch.zeros(1, 3)) * 0
+
+    def forward(self, x):
+        if (x.shape[0] == 1) != self.writes_at_one:
+            return x + self.record
+        self.record = self.change(x)
+        return x
+
+
+@pytest.mark.parametrize("change", [lambda x: x.sum(0), lambda x: 5], ids=["each call", "first call"])
+@pytest.mark.parametrize("writes_at_one", [False, True])
+def test_what_one_trace_leaves_out_another_may_not_read(writes_at_one, change):
+    program = fxhlo.export(Recorded(writes_at_one, change), BATCHES[0], dynamic_shapes=BATCH)
+    writing, reading = (BATCHES[2], BATCHES[0])[:: 1 if writes_at_one else -1]
+    assert_same(program(*writing), writing[0])
+    with pytest.raises(fxhlo.InputError, match="depend on record.*another path"):
+        program(*reading)
+
+
+def test_a_test_of_contiguity_that_a_size_of_1_changes():
+    assert_matches_eager(lambda x: x + x.T.is_contiguous(), *BATCHES, dynamic_shapes=BATCH)
+
+
+class Padded(nn.Module):
+    """Its settings are buffers, as in the convolutions of audio codecs."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("stride", torch.tensor(3))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        frames = F.pad(x, (0, -x.shape[-1] % self.stride)).view(len(x), -1, self.stride)
+        return torch.stack([frames[..., at] * self.calls for at in range(self.stride)])
+
+
+def test_whole_numbers_in_buffers_are_traced_as_they_are_and_followed():
+    model, x = Padded(), torch.randn(2, 7)
+    program = assert_matches_eager(model, (x,), (x + 1,))
+    assert "?" not in program.text()
+    model.stride.fill_(2), model.calls.fill_(2)
+    assert_same(program(x), model(x))

@@ -39,10 +39,22 @@ def save(name, folder):
 
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        shrunk_type(name, run).save_pretrained(folder)
+        module = shrunk_type(name, run)
+        calibrate(module, models[-1].kwargs)
+        module.save_pretrained(folder)
     except Exception as error:
         return Status.LEFT_OUT, f"{type(error).__name__}: {' '.join(str(error).split())}"
     return Status.PASS, " ".join([*models[-1].kwargs, *notes])
+
+
+def calibrate(module, kwargs):
+    """With the statistics that batch norms start with, the activations of a deep network underflow to zero."""
+    if norms := [each for each in module.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)]:
+        for norm in norms:
+            norm.train().momentum = 1.0
+        with contextlib.suppress(ValueError), torch.no_grad():  # at a norm with one value for each channel
+            module(**kwargs)
+        module.eval()
 
 
 def dynamic_flags(folder):

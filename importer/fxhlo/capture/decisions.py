@@ -7,14 +7,17 @@ each such step is repeated over symbols that assume nothing, and kept as a guard
 import contextlib
 import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import sympy
+import torch
 
 from fxhlo.adapters import shape_env
-from fxhlo.adapters.torch_internals import expression
+from fxhlo.adapters.patching import intercepted
+from fxhlo.adapters.torch_internals import FakeTensor, expression
 from fxhlo.capture import conditions, locations
 from fxhlo.signature import size_symbol
 from fxhlo.signature.guards import fails
@@ -23,6 +26,7 @@ from fxhlo_maps.hlo import sizes
 from fxhlo_maps.hlo.builder import Guard
 
 _MOST_SYMBOLS_TRIED = 4
+_COPIES = frozenset(("contiguous", "reshape", "clone"))
 
 
 def unsigned(size: Any) -> Any:
@@ -44,8 +48,22 @@ class Decisions:
         self._given_to_bodies: dict[int, set[sympy.Expr]] = {}  # by their size in the example
         self._doubts: dict[sympy.Basic, bool] = {}
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return shape_env.listening(self)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with shape_env.listening(self), intercepted(FakeTensor, "is_contiguous", self._is_contiguous):
+            yield
+
+    def _is_contiguous(self, original: Any, x: FakeTensor, *args: Any, **kwargs: Any) -> bool:
+        """An axis of size 1 may have any stride. Code that goes on to make a tensor contiguous is right either way."""
+        answer, caller = original(x, *args, **kwargs), sys._getframe(2)
+        if (
+            not answer
+            and locations.is_users_file(caller.f_code.co_filename)
+            and _COPIES.isdisjoint(caller.f_code.co_names)
+        ):
+            for size in (size for size in x.shape if isinstance(size, torch.SymInt) and size.node.hint is not None):
+                self._note(self._unsigned(size.node) > 1, caller)
+        return answer
 
     @contextlib.contextmanager
     def ignoring(self) -> Iterator[None]:

@@ -34,6 +34,8 @@ def as_in_eager() -> Iterator[None]:
         intercepted(torch.nn.Module, "float", functools.partial(_converted, "float")),
         intercepted(torch.SymFloat, "__ne__", functools.partial(_with_itself, operator.ne)),
         intercepted(torch.SymFloat, "__eq__", functools.partial(_with_itself, operator.eq)),
+        intercepted(torch.SymBool, "__eq__", functools.partial(_with_a_flag, True)),
+        intercepted(torch.SymBool, "__ne__", functools.partial(_with_a_flag, False)),
     ):
         yield
 
@@ -55,6 +57,13 @@ def _with_itself(compare: Callable[..., Any], original: Callable[..., Any], a: A
     if a is not b or not locations.is_users_file(sys._getframe(2).f_code.co_filename):
         return original(a, b)
     return compare(*[torch.scalar_tensor(a, dtype=torch.float64)] * 2).item()
+
+
+def _with_a_flag(is_equal: bool, original: Callable[..., Any], truth: torch.SymBool, other: Any) -> Any:
+    """Sympy cannot reason about `(n > 0) == True`."""
+    if type(other) is not bool:
+        return original(truth, other)
+    return truth if other is is_equal else torch.sym_not(truth)
 
 
 def _einsum(original: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:

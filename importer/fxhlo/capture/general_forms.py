@@ -1,4 +1,4 @@
-"""Functions whose own code would fix a dynamic size, written so that it stays a symbol."""
+"""Functions whose own code would fix a dynamic size or read a value, written so that it stays a symbol."""
 
 import contextlib
 import functools
@@ -22,6 +22,10 @@ def keeping_sizes() -> Iterator[None]:
         intercepted(internals.FakeTensor, "kron", _where_dynamic(_kron)),
         intercepted(torch, "masked_select", _select),
         intercepted(internals.FakeTensor, "masked_select", _select),
+        intercepted(torch, "cov", _covariance),
+        intercepted(internals.FakeTensor, "cov", _covariance),
+        intercepted(torch, "corrcoef", _correlation),
+        intercepted(internals.FakeTensor, "corrcoef", _correlation),
         intercepted(torch, "istft", _where_dynamic(_istft)),
         intercepted(tracing.LAYER_KERNELS, "pad_sequence", _where_dynamic(_pad_sequence)),
         tracing.with_symbolic_broadcasts(),
@@ -44,6 +48,31 @@ def _select(original: Callable[..., Tensor], input: Tensor, mask: Tensor, **out:
     """Torch bounds the count by the input's size before it is broadcast."""
     is_alike = input.dim() == mask.dim() and all(map(internals.is_same_size, input.shape, mask.shape))
     return original(*((input, mask) if is_alike else torch.broadcast_tensors(input, mask)), **out)
+
+
+def _covariance(
+    original: Callable[..., Tensor], input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None
+) -> Tensor:
+    if input.dim() > 2 or input.dtype == torch.bool:
+        return original(input)  # which raises
+    x, given = input if input.dim() == 2 else input.reshape(1, -1), [w for w in (fweights, aweights) if w is not None]
+    weights = functools.reduce(torch.mul, given) if given else x.new_ones(x.shape[1], dtype=torch.int64)
+    total = weights.sum()
+    if given:
+        are_valid = functools.reduce(torch.logical_and, [(each >= 0).all() for each in given], total != 0)
+        torch._assert_async(are_valid, "the weights of a covariance must not be negative, nor all zero")
+    lost = correction if aweights is None or not correction else correction * (weights * aweights).sum() / total
+    centred = x - ((x * weights).sum(1) / total)[:, None]
+    return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
+
+
+def _correlation(original: Callable[..., Tensor], input: Tensor) -> Tensor:
+    covariance = _covariance(original, input)
+    if not covariance.dim():
+        return covariance / covariance
+    deviation = covariance.diagonal().real.sqrt()
+    ratio = covariance / deviation[:, None] / deviation
+    return torch.complex(ratio.real.clip(-1, 1), ratio.imag.clip(-1, 1)) if ratio.is_complex() else ratio.clip(-1, 1)
 
 
 def _kron(input: Tensor, other: Tensor) -> Tensor:

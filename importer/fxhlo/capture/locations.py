@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy
 import opt_einsum
+import sympy
 import torch
 from torch.fx import GraphModule
 
@@ -23,7 +24,10 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.capture import graphs
 
 _TORCH, _STAGE = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__)
-_PLUMBING = (_TORCH, *(os.path.dirname(file) + os.sep for file in (_STAGE, fxhlo_maps.__file__, opt_einsum.__file__)))
+_PLUMBING = (
+    _TORCH,
+    *(os.path.dirname(file) + os.sep for file in (_STAGE, fxhlo_maps.__file__, opt_einsum.__file__, sympy.__file__)),
+)
 # The parts of torch that run in eager just as they do in a trace.
 _LAYERS = tuple(_TORCH + part for part in (f"nn{os.sep}", f"distributions{os.sep}", "functional.py", "_tensor.py"))
 

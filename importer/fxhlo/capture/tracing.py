@@ -50,11 +50,26 @@ def _alignments(scores: torch.Tensor, targets: torch.Tensor, *settings: Any) -> 
     return scores.new_empty(batch), scores.new_empty(batch, frames, 2 * targets.shape[-1] + 1)
 
 
+def _least_squares(a: torch.Tensor, b: torch.Tensor, rcond: Any = None, *, driver: str | None = None) -> Any:
+    """The drivers differ in which results they give. There are residuals as if the matrix had full rank."""
+    (rows, columns), driver = a.shape[-2:], driver or ("gelsy" if a.is_cpu else "gels")
+    holds_vectors = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
+    batch, sides = (
+        (a.shape[:-2], []) if holds_vectors else (torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), [b.shape[-1]])
+    )
+    real = functools.partial(a.new_empty, dtype=a.dtype.to_real())
+    residuals = real([*batch, *(sides or [1])] if driver != "gelsy" and rows > columns else [0])
+    rank = a.new_empty([0] if driver == "gels" else a.shape[:-2], dtype=torch.int64)
+    values = real([*a.shape[:-2], torch.sym_min(rows, columns)] if driver in ("gelsd", "gelss") else [0])
+    return a.new_empty([*batch, columns, *sides]), residuals, rank, values
+
+
 # For the ops that have a lowering, and in torch no fake kernel, a wrong one, or one that asks whether they are empty.
 _RESULTS: dict[Op, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: _losses,
     aten._ctc_loss.Tensor: _alignments,
     aten._ctc_loss_backward.Tensor: lambda grad, scores, *settings: scores.new_empty(scores.shape),
+    aten.linalg_lstsq.default: _least_squares,
     aten.nll_loss_nd.default: _losses,
     aten.roll.default: lambda x, *settings: x.new_empty(x.shape),
     aten._sample_dirichlet.default: _like,

@@ -141,7 +141,9 @@ class _Checker:
 
     def _on_xla(self, runtime: Runtime) -> Runtime:
         state = {name: x for name, x in self._eager_state().items() if name in self.signature.state}
-        return runtime.with_weights(state).derived(backend=Pjrt("cpu"))
+        runtime = runtime.with_weights(state)
+        is_xla = type(runtime.backend) is Pjrt and runtime.backend.is_host  # then what it compiles serves the call too
+        return runtime if is_xla else runtime.derived(backend=Pjrt("cpu"))
 
     def is_untraced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether the module does not hold for this call. XLA tells, since the back end under test may be wrong."""
@@ -312,7 +314,9 @@ class _Checker:
                 f'hardware multiplies in {precision}, check with precision="{precision}" (--precision {precision}).'
             )
         if tiny := [fault.ops for fault in self.faults if fault.kind == "wrong" and fault.meets_subnormals]:
-            notes.append(f"The inputs of {', '.join(tiny)} hold subnormal numbers, which the back end may take for 0.")
+            notes.append(
+                f"The inputs or terms of {', '.join(tiny)} hold subnormal numbers, which the back end may take for 0."
+            )
         return Report(
             outputs=tuple(self.outputs),
             faults=tuple(self.faults),

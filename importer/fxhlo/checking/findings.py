@@ -131,7 +131,7 @@ class Fault:
     difference: Difference = field(default_factory=Difference)
     allowed: float | None = None
     precision: str | None = None  # with which `check` would let it pass
-    meets_subnormals: bool = False  # among its inputs
+    meets_subnormals: bool = False  # among its inputs, or the terms of its sums
     reproducer: Any = None
 
     def within(self, node: str) -> "Fault":

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from fxhlo.backends.protocol import BackendFailure
@@ -176,9 +177,10 @@ class Search:
                     message=finding.message or _company(finding.probe),
                     difference=finding.verdict.difference,
                     allowed=finding.verdict.allowed,
-                    precision=self._precision_behind(finding),
+                    precision=None if self._is_tiny(finding) else self._precision_behind(finding),
                     meets_subnormals=any(subnormals(x).any() for x in self.bench.given(finding.probe).values())
-                    or not self.finder.flushed.isdisjoint(finding.probe.nodes),
+                    or not self.finder.flushed.isdisjoint(finding.probe.nodes)
+                    or self._is_tiny(finding),
                     reproducer=Reproducer.of(self.bench, finding),
                 )
             ]
@@ -208,6 +210,13 @@ class Search:
                 if inner.has_faults:
                     return [fault.within(node.name) for fault in inner.faults()]
         return []
+
+    def _is_tiny(self, finding: Finding) -> bool:
+        """Whether the whole result is so small that subnormal terms count in it."""
+        if finding.result is None or not kinds.is_float(finding.result):
+            return False
+        (x,) = self.reference.values([finding.result]).values()
+        return bool(x.numel() and subnormals(x.abs().max() * torch.finfo(x.dtype).eps * rounding.SEVERAL))
 
     def _precision_behind(self, finding: Finding) -> str | None:
         """The most bits in the operands of products with which this result would be right."""

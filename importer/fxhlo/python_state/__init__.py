@@ -11,7 +11,7 @@ from typing import Any
 
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.capture import Captured, locations
-from fxhlo.python_state import changes, holders
+from fxhlo.python_state import changes, holders, others
 from fxhlo.python_state.calls import Calls, owner_of
 from fxhlo.python_state.carrying import fits, number_types
 from fxhlo.python_state.changes import Change
@@ -43,7 +43,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
         while True:
             captured = _trace(calls, route)
             changed = calls.changes
-            captured.assigns = bool(changed or calls.carrier.tensors)
+            captured.assigns, captured.carried = bool(changed or calls.carrier.tensors), {*calls.carrier.tensors}
             captured.assigned_numbers = number_types(changed)
             if calls.draws.torch_seeded_at and any(map(draws_numbers, captured.graph.nodes)):
                 raise UnsupportedError(
@@ -53,6 +53,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
             if calls.carrier.add_tensors(changed, captured) | calls.carrier.add_written(captured, calls.seen):
                 continue
             if all(_is_overwritten(change, calls, captured) for change in changed) and not calls.draws.entropy:
+                captured.left_out = dict.fromkeys(change.name for change in changed)
                 return calls.carrier.named(captured)
             try:
                 with _restoring(calls.real):
@@ -68,12 +69,17 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
                     continue
                 raise _refusal(calls, changed, line)
             renewed = {change.name for change in calls.changes}  # by the last of the later calls
+            captured.left_out = {change.name: _gist(change.new) for change in changed} | dict.fromkeys(calls.renewed)
             captured.caches = {
                 change.name: tuple(map(internals.example_value, change.new.shape))
                 for change in changed
                 if is_dense(change.new) and change.name not in renewed
             }
             return calls.carrier.named(captured)
+
+
+def _gist(value: Any) -> str:
+    return repr(value) if type(value) in (bool, int, float, str) else type(value).__name__
 
 
 def unchanged(model: Any) -> contextlib.AbstractContextManager[None]:
@@ -143,6 +149,11 @@ def _refusal_of(origin: Origin, calls: Calls, changed: Sequence[Change]) -> Unsu
         return UnsupportedError(
             f"the results depend on a random number from {origin.name} (at {origin.line}){use}, which a program would "
             "repeat in every call. Draw it with torch, as in torch.rand(()), or pass it as an input"
+        )
+    if origin.name in others.current().dropped:
+        return UnsupportedError(
+            f"the results depend on {origin.name}{use}, which calls on another path change, and their module does not "
+            "keep. Make it a buffer"
         )
     if changed:  # what only a later call has changed follows from one of these
         return _refusal(calls, [change for change in changed if change.name == origin.name] or changed, origin.use)

@@ -2,19 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 
+from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.storage import storage_identity
 from fxhlo.capture import locations
-from fxhlo.python_state import changes
+from fxhlo.python_state import changes, others
 from fxhlo.python_state.carrying import Carrier
 from fxhlo.python_state.draws import Draws
 from fxhlo.python_state.holders import ABSENT, Array, Elements, Holder, Items
 from fxhlo.python_state.snapshot import Snapshot, is_dense
-from fxhlo.python_state.unknown import noticing_dependence, require_known
+from fxhlo.python_state.unknown import Origin, Unknown, noticing_dependence, require_known
 from fxhlo_maps.errors import UnsupportedError
 
 
@@ -26,20 +27,14 @@ def owner_of(model: Any) -> torch.nn.Module | None:
     return owner if isinstance(owner, torch.nn.Module) else None
 
 
-class Sharing(functools.partial):
-    """A method that has some state in common with other methods, so that it is carried whatever this one does."""
-
-    state: Mapping[str, torch.dtype]
-
-
 class Calls:
     def __init__(self, model: Any) -> None:
         self.model, self.owner = model, owner_of(model)
         self.real = Snapshot(model)  # before any trace
         self.seen = self.real  # as the latest call began
         self.carrier, self.draws = Carrier(self.real), Draws()
-        if isinstance(model, Sharing):
-            self.carrier.add_shared(model.state)
+        self.carrier.add_shared(others.current().carried)
+        self.renewed: set[str] = set()  # what a later call changes again
         self.changes: list[changes.Change] = []  # those of the latest call that were not carried over
 
     @contextlib.contextmanager
@@ -47,7 +42,8 @@ class Calls:
         """For use inside a trace. Torch lends the model fake weights there, and complains of what it finds changed."""
         start = Snapshot(self.model, arrays_from=self.real)
         try:
-            yield Snapshot(self.model, arrays_from=start) if self.carrier.lend_tensors(start) else start
+            is_lent = self.carrier.lend_tensors(start) | make_unknown(start, others.current().dropped)
+            yield Snapshot(self.model, arrays_from=start) if is_lent else start
         finally:
             for holder in start.changed_holders():
                 if not isinstance(holder, Array):  # the graph's constants may lie in one
@@ -71,6 +67,16 @@ class Calls:
             raise UnsupportedError(f"it assigns to {name}.data, which this trace cannot follow; use {name}.copy_(...)")
         outputs, self.changes = self.carrier.write_back(changes.since(before, self.model), outputs)
         return outputs
+
+
+def make_unknown(snapshot: Snapshot, names: Collection[str]) -> bool:
+    """Tells whether the model has any of them."""
+    found = sorted(snapshot.slots.keys() & names) if names else []
+    for name in found:
+        value = snapshot.slots[name].value
+        is_traced = issubclass(type(value), (torch.Tensor, *internals.SYMBOLIC))
+        snapshot.slots[name].put(Unknown(Origin(name), object if is_traced else value.__class__))
+    return bool(found)
 
 
 def _containers_in(nest: Any) -> list[Holder]:

@@ -53,7 +53,7 @@ class Carrier:
         self.latest: list[Change] = []  # what was added last, and so is to blame if the next trace fails
 
     def add_shared(self, dtypes: Mapping[str, torch.dtype]) -> None:
-        """Those that another method makes state."""
+        """Those that another trace makes state."""
         for name in [name for name in dtypes if name in self._real.slots]:
             slot = self._real.slots[name]
             if isinstance(slot.value, torch.Tensor):

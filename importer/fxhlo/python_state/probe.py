@@ -14,10 +14,9 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured
 from fxhlo.capture.shape_specs import dynamic_axes
-from fxhlo.python_state.calls import Calls
+from fxhlo.python_state.calls import Calls, make_unknown
 from fxhlo.python_state.likeness import Likeness, written_weights
 from fxhlo.python_state.snapshot import Snapshot, is_dense
-from fxhlo.python_state.unknown import Origin, Unknown
 
 _MOST_CALLS = 6
 
@@ -85,7 +84,8 @@ class _Probe:
         results, unknown = [], set[str]()
         with self._calls.undone():
             for inputs in inputs_of_calls:
-                self._make_unknown(unknown)
+                if unknown:
+                    make_unknown(Snapshot(self._calls.model), unknown)
                 given, changed = self._call(inputs)
                 flat, tree = pytree.tree_flatten(given)
                 results += flat
@@ -94,14 +94,8 @@ class _Probe:
                     if changed <= unknown:
                         break
                     unknown |= changed
+        self._calls.renewed = unknown
         return results
-
-    def _make_unknown(self, names: set[str]) -> None:
-        slots = Snapshot(self._calls.model).slots if names else {}
-        for name in sorted(names & slots.keys()):
-            kind = type(slots[name].value)
-            is_traced = issubclass(kind, (torch.Tensor, *internals.SYMBOLIC))
-            slots[name].put(Unknown(Origin(name), object if is_traced else slots[name].value.__class__))
 
     def _call(self, inputs: Sequence[Any]) -> tuple[Any, set[str]]:
         """Its outputs, with what it leaves in its inputs and weights, and the names of all else that it changes."""

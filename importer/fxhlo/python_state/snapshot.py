@@ -27,6 +27,7 @@ from fxhlo.python_state.holders import ABSENT, Holder
 
 # Their own variables are no model's state.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "jax", "jaxlib", "fxhlo", "fxhlo_maps"}
+_LIBRARIES |= {"huggingface_hub", "filelock"}  # which a model reaches by the code that loads it
 _RECORDS_OF_LIBRARIES = (
     *(types.SimpleNamespace, argparse.Namespace, threading.local, queue.Queue),
     *(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),

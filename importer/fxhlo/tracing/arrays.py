@@ -27,7 +27,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.errors import UnsupportedError
 
 MAKERS = (np.array, np.asarray)  # which hand no call over to their arguments
-# In a plan, this has `np.zeros` and its kin give arrays that can take a tensor's values.
+# In a plan, this has `np.zeros` and its kin give arrays that can take a tensor's values, and NumPy take tensors.
 _BLANK_ARRAYS = Site("numbers", "numpy")
 _OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
@@ -176,6 +176,8 @@ def allowed(paths: Questions) -> Iterator[None]:
             undo.enter_context(intercepted(np, maker.__name__, make))
         for name in ("zeros", "ones", "empty", "full", "eye") if _BLANK_ARRAYS in paths.plan.sites else ():
             undo.enter_context(intercepted(np, name, blank))
+        for name, method in _ON_TENSORS.items() if _BLANK_ARRAYS in paths.plan.sites else ():
+            undo.enter_context(assigned(internals.FakeTensor, name, functools.partialmethod(method, paths)))
         for kind in internals.SYMBOLIC:
             undo.enter_context(assigned(kind, "__array_ufunc__", ufunc))
         undo.enter_context(intercepted(internals.FakeTensor, "new_tensor", new_tensor))
@@ -184,6 +186,35 @@ def allowed(paths: Questions) -> Iterator[None]:
         for name in ("from_numpy", "as_tensor", "tensor"):
             undo.enter_context(intercepted(torch, name, functools.partial(_to_tensor, name)))
         yield
+
+
+def _ufunc_of_tensors(
+    x: torch.Tensor, paths: Questions, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
+) -> Any:
+    if ufunc in _OPERATORS and method == "__call__" and isinstance(args[0], np.generic):  # as in `scalar * tensor`
+        return _OPERATORS[ufunc](args[0].item(), *args[1:])
+    return _function_of_tensors(x, paths, getattr(ufunc, method), (), args, kwargs)
+
+
+def _function_of_tensors(x: torch.Tensor, paths: Questions, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Some of NumPy's functions give a tensor for a tensor, and some an array. Made-up ones tell which."""
+    with tracing.in_eager(), np.errstate(all="ignore"):
+        given = _mapped(_real_stand_in, (args, kwargs))
+        sample = function(*given[0], **given[1])
+    args, kwargs = _mapped(lambda x: Array(x.detach(), paths) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+    result = function(*args, **kwargs)
+    return result.tensor.to(sample.dtype) if isinstance(sample, torch.Tensor) else result
+
+
+def _real_stand_in(x: Any) -> Any:
+    if type(x) is Array:
+        return _real_stand_in(x.tensor).numpy()
+    if isinstance(x, internals.FakeTensor):
+        return torch.rand([*map(_typical, x.shape)], generator=torch.Generator()).to(x.dtype)
+    return _typical(x) if isinstance(x, internals.SYMBOLIC) else x
+
+
+_ON_TENSORS: dict[str, Any] = {"__array_ufunc__": _ufunc_of_tensors, "__array_function__": _function_of_tensors}
 
 
 def _to_tensor(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -35,6 +35,7 @@ class Plan:
     written_tables: set[str] = field(default_factory=set)
     sites: set[Site] = field(default_factory=set)
     dropped: set[Site] = field(default_factory=set)  # where paths do not join, so that the code around them has to
+    around: dict[Site, Site] = field(default_factory=dict)  # the next larger piece of code
     pinned: set[Site] = field(default_factory=set)  # where there are too many, so that only the example's is followed
     carried: defaultdict[Site, set[str]] = field(default_factory=lambda: defaultdict(set))  # by each loop
     with_numbers: set[Site] = field(default_factory=set)  # where Python numbers were joined
@@ -51,6 +52,8 @@ class Plan:
         self.sites.discard(site)
         self.dropped.add(site)
         self.with_numbers.discard(site)
+        if (outer := self.around.get(site)) and outer not in self.dropped:  # which saves the attempt that would find it
+            self.sites.add(outer)
         raise Again
 
     def pin(self, site: Site) -> NoReturn:
@@ -74,7 +77,7 @@ class Plan:
         return self.read_tables.keys() - self.known_tables - self.written_tables
 
     def forget(self, table: str) -> NoReturn:
-        self.known_tables.remove(table)
+        self.known_tables.discard(table)
         self.written_tables.add(table)
         raise Again
 

@@ -1,6 +1,7 @@
 """Answers the questions that a model asks about its data: each way in turn, or else as in the example."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from traceback import walk_tb
@@ -53,15 +54,15 @@ class Questions(Paths):
 
     def _innermost(self) -> Region:
         """The smallest piece of code around this point at whose end the paths may join."""
-        region = self.regions[-1]
-        for frame in locations.traced_frames():
-            for site in _sites_around(frame):
-                if site == region.site and (frame is region.frame or site.kind == "module"):
-                    return region
-                if site not in self.plan.sites and site not in self.plan.dropped:
-                    self.plan.add(site)
-            if frame is region.frame:
+        region, sites = self.regions[-1], list[Site]()
+        for frame, site in _sites_within(region):
+            if site == region.site and (frame is region.frame or site.kind == "module"):
                 break
+            if site not in self.plan.sites and site not in self.plan.dropped and site not in sites:
+                sites.append(site)
+        if sites:
+            self.plan.around |= itertools.pairwise(sites)
+            self.plan.add(sites[0])
         return region
 
     def answer(self, question: sympy.Basic, ask: Callable[[], Any]) -> Any:
@@ -71,8 +72,7 @@ class Questions(Paths):
         if not self.recorder.gives_answers:
             return ask()
         # Code that is run again knows more than it did, and has to ask all the same.
-        asked, question = question, question.replace(_compares_with_a_flag, _as_truth)
-        if question == asked and not self.recorder.comes_next(question) and (known := _if_known(ask)) is not None:
+        if not self.recorder.comes_next(question) and (known := _if_known(ask)) is not None:
             return known
         self.recorder.once(question, lambda: None)
         is_truth, is_fixed = not isinstance(question, sympy.Expr), self.recorder.varies(question) == Varies.NEVER
@@ -133,21 +133,18 @@ class Questions(Paths):
         return answer
 
 
-def _compares_with_a_flag(part: sympy.Basic) -> bool:
-    """As `(n > 0) == True` does, which torch cannot reason about."""
-    return isinstance(part, sympy.Eq | sympy.Ne) and not {sympy.true, sympy.false}.isdisjoint(part.args)
-
-
-def _as_truth(comparison: sympy.Basic) -> sympy.Basic:
-    same = sympy.Equivalent(*comparison.args)
-    return same if isinstance(comparison, sympy.Eq) else ~same
-
-
 def _if_known(ask: Callable[[], Any]) -> Any:
     try:
         return ask()
     except tracing.GuardOnDataDependentSymNode:
         return None
+
+
+def _sites_within(region: Region) -> Iterator[tuple[FrameType, Site]]:
+    for frame in locations.traced_frames():
+        yield from ((frame, site) for site in _sites_around(frame))
+        if frame is region.frame:
+            break
 
 
 def _sites_around(frame: FrameType) -> Iterator[Site]:

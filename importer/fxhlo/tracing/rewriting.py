@@ -93,7 +93,7 @@ def _jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 def _statements_at(function: ast.FunctionDef, line: int) -> list[ast.stmt]:
     """Innermost first."""
     statements = (node for node in _own(function.body) if isinstance(node, ast.stmt))
-    return [node for node in statements if node.lineno <= line <= (node.end_lineno or 0)][::-1]
+    return [node for node in statements if _holds(node, line)][::-1]
 
 
 def sites_at(frame: FrameType) -> Iterator[Site]:
@@ -159,7 +159,7 @@ def conversion_at(frame: FrameType, line: int) -> Site | None:
     """The function of a frame, or around its comprehension, if this line of it calls `int`, `len` or their kin."""
     function, tree = _definition(frame), _tree_of(frame.f_code.co_filename)
     if tree and frame.f_code.co_name.startswith("<"):
-        around = (each for each in _definitions(tree).values() if each.lineno <= line <= (each.end_lineno or 0))
+        around = (each for each in _definitions(tree).values() if _holds(each, line))
         function = max(around, key=lambda each: each.lineno, default=None)
     calls: Any = filter(_is_conversion, ast.walk(function)) if function else ()
     if function and any(call.lineno <= line <= call.end_lineno for call in calls):
@@ -312,20 +312,41 @@ def _compiled(tree: ast.Module, file: str) -> dict[tuple[str, int], CodeType]:
     return {(code.co_name, code.co_firstlineno): code for code in codes}
 
 
-@functools.lru_cache(64)
-def _versions(tree: ast.Module, file: str, sites: frozenset[Site]) -> dict[tuple[str, int], tuple[CodeType, CodeType]]:
-    """The code of each function that holds one of these sites: as it is in the file, and rewritten."""
-    lines = [site.line for site in sites]
-    holding = {
-        key: node
-        for key, node in _definitions(tree).items()
-        if any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
-    }
-    new = copy.deepcopy(tree)
+def _holds(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _only(body: list[ast.stmt], line: int) -> list[Any]:
+    """Of a file or a class, the statement that holds this line, with no other methods."""
+    kept = [copy.copy(node) for node in body if _holds(node, line) or getattr(node, "module", "") == "__future__"]
+    for node in kept:
+        if isinstance(node, ast.ClassDef):
+            node.body = _only(node.body, line)
+    return kept
+
+
+@functools.lru_cache(1024)
+def _versions(tree: ast.Module, file: str, line: int, sites: frozenset[Site]) -> list[dict[tuple[str, int], CodeType]]:
+    """The code of the function at this line and of those around it: as it is in the file, and rewritten."""
+    old = ast.Module(_only(tree.body, line), [])
+    new = copy.deepcopy(old)
     for node in ast.walk(new):
         node.is_models = True  # type: ignore[attr-defined]
-    old, new_codes = _compiled(tree, file), _compiled(_Rewriter(sites).visit(new), file)
-    return {key: (old[key], new_codes[key]) for key in holding.keys() & old.keys() & new_codes.keys()}
+    return [_compiled(old, file), _compiled(_Rewriter(sites).visit(new), file)]
+
+
+def _with_sites(code: CodeType, sites: Collection[Site]) -> CodeType | None:
+    key, tree = (code.co_name, code.co_firstlineno), _tree_of(code.co_filename) if sites else None
+    node = _definitions(tree).get(key) if tree else None
+    if not (tree and node and (own := frozenset(site for site in sites if _holds(node, site.line)))):
+        return None
+    old, new = (each.get(key) for each in _versions(tree, code.co_filename, node.lineno, own))
+    return new if old and new and new.co_freevars == code.co_freevars and _are_alike(old, code) else None
+
+
+@functools.lru_cache(1024)
+def _are_alike(a: CodeType, b: CodeType) -> bool:
+    return _steps(a) == _steps(b)
 
 
 @contextlib.contextmanager
@@ -335,11 +356,7 @@ def rewritten(functions: Iterable[FunctionType], sites: Collection[Site], helper
     with contextlib.ExitStack() as undo:
         for function in functions:
             code = function.__code__
-            own = frozenset(site for site in sites if site.owner == code.co_filename)
-            tree = _tree_of(code.co_filename) if own else None
-            versions = _versions(tree, code.co_filename, own) if tree else {}
-            old, new = versions.get((code.co_name, code.co_firstlineno), (None, None))
-            if old and new and new.co_freevars == code.co_freevars and _steps(old) == _steps(code):
+            if new := _with_sites(code, [site for site in sites if site.owner == code.co_filename]):
                 undo.callback(setattr, function, "__code__", code)
                 function.__code__ = with_constant(new, _HELPER, helper)
             else:

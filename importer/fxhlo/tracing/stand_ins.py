@@ -1,6 +1,7 @@
 """Lends a model fake weights for one traced call."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,13 @@ from fxhlo.tracing.recorder import ModelRecorder
 from fxhlo_maps.errors import UnsupportedError
 
 
-def lend_fake_weights(model: torch.nn.Module, recorder: ModelRecorder, has_gradients: bool) -> None:
-    """In place of every tensor that its modules hold. `python_state` puts the real ones back."""
+def lend_fake_weights(
+    model: torch.nn.Module, recorder: ModelRecorder, has_gradients: bool, known: Callable[[Source, Any], Any]
+) -> None:
+    """In place of every tensor that its modules hold. `python_state` puts the real ones back.
+
+    `known` may give a constant for a buffer and its fake.
+    """
     with tracing.in_eager():
         saved = model.state_dict(keep_vars=True).keys()
     fakes, stand_in = {}, functools.partial(_stand_in, recorder, has_gradients)
@@ -28,7 +34,8 @@ def lend_fake_weights(model: torch.nn.Module, recorder: ModelRecorder, has_gradi
         for hook in autograd.gradient_hooks(parameter) if is_new and parameter.requires_grad else ():
             fakes[id(parameter)].register_hook(hook)
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        fakes[id(buffer)] = stand_in(Source(name, Role.BUFFER, buffer, name in saved))
+        source = Source(name, Role.BUFFER, buffer, name in saved)
+        fakes[id(buffer)] = known(source, stand_in(source))
 
     for name, slot in Snapshot(model).slots.items():
         if issubclass(type(tensor := slot.value), torch.Tensor) and not tensor.is_nested and _is_lent(slot, model):

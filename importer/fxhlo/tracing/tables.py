@@ -1,7 +1,7 @@
 """An input that is a table of sizes, such as the grid of each image, can be traced as the example's, with one check.
 
 Its numbers start as symbols. They are the example's once Python needs one, a shape multiplies two, paths do not join,
-or the trace fails.
+or the trace fails. So are the whole numbers that a model keeps in buffers, such as a stride, which count as one table.
 """
 
 from collections.abc import Iterable
@@ -14,10 +14,19 @@ from torch.fx import Node
 from fxhlo.adapters import storage, tracing
 from fxhlo.capture import Source, locations
 from fxhlo.capture.graphs import result_type
+from fxhlo.signature import Role
 from fxhlo.tracing.plan import Plan
 
+SETTINGS = ""  # the name of that table
 _INTEGERS = (torch.int32, torch.int64)
 _MOST_COLUMNS = 4  # more are rather ids, or a mask
+
+
+def is_setting(source: Source) -> bool:
+    x = source.example
+    return (
+        source.role is Role.BUFFER and type(x) is torch.Tensor and x.dtype in _INTEGERS and not (x.dim() or x.is_meta)
+    )
 
 
 class Tables:
@@ -36,7 +45,7 @@ class Tables:
         if names and (read := dict.fromkeys(symbols, names)):
             self._read |= read
             self._plan.read_tables |= dict.fromkeys(names - self._plan.read_tables.keys(), locations.users_line())
-            if self._plan.known_tables:  # the module holds for few calls as it is
+            if self._plan.known_tables - {SETTINGS}:  # the module holds for few calls as it is
                 self._plan.know({*names})
         for size in result_type(node).shape if self._read and isinstance(value, torch.Tensor) else ():
             for product in size.atoms(sympy.Mul) if isinstance(size, sympy.Basic) else ():
@@ -47,6 +56,8 @@ class Tables:
         if (source := self._sources.get(node)) is None:
             return self._inputs.get(node)
         value = node.meta["val"]
+        if is_setting(source):
+            return None if source.name in self._plan.written_tables else frozenset([SETTINGS])
         is_table = source.is_input and getattr(value, "dtype", None) in _INTEGERS and value.dim() == 2
         is_table = is_table and isinstance(value.shape[1], int) and value.shape[1] <= _MOST_COLUMNS
         return frozenset([source.name]) if is_table and source.name not in self._plan.written_tables else None

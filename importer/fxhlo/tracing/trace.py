@@ -27,6 +27,7 @@ from fxhlo.capture.tracing import Tracer
 from fxhlo.options import Options
 from fxhlo.options.lowerings import Lowerings
 from fxhlo.passes.strides import VIEW_OR_COPY
+from fxhlo.python_state import others
 from fxhlo.python_state.snapshot import Snapshot, is_library
 from fxhlo.signature import Role, objects
 from fxhlo.tracing import (
@@ -48,6 +49,7 @@ from fxhlo.tracing.late_state import LateState
 from fxhlo.tracing.plan import MODEL, Again, Plan, Site
 from fxhlo.tracing.questions import Questions
 from fxhlo.tracing.stand_ins import lend_fake_weights
+from fxhlo.tracing.tables import SETTINGS, is_setting
 from fxhlo.tracing.tape import TapeRecorder
 from fxhlo_maps import schemas
 from fxhlo_maps.errors import UNTRACED, UnsupportedError
@@ -74,7 +76,7 @@ def capture(
     `finish` may record more, and gives the outputs.
     """
     helper = Helper(habits.symbolic, inspection.identical)
-    late: LateState | None = None
+    late: LateState | None = others.current().late
     refusal = None  # of that state, which stands if it cannot be carried after all
 
     def joined(*args: Any, **kwargs: Any) -> Any:
@@ -117,7 +119,7 @@ def capture(
                     plan.has_symbolic_flags = not any(type(test.argval) is bool for test in tests)
                     route = python_state.Route(once, repeatedly, joined, trained or (), plan.has_symbolic_flags)
                     with inspection.with_eagers_types(functions):
-                        return python_state.capture(model, example, route)
+                        return replace(python_state.capture(model, example, route), late_state=late or None)
             except Again:
                 pass
             except UnsupportedError as error:
@@ -163,7 +165,7 @@ class Trace:
                 if has_autograd:
                     self._prepare_autograd(stack)
                 stack.enter_context(self.recorder)
-                lend_fake_weights(self.model, self.recorder, self.is_training)
+                lend_fake_weights(self.model, self.recorder, self.is_training, self._setting)
                 for context in (
                     self.recorder.facts.without_renaming(),
                     tracing.answering(self.tracer.sandbox.env, paths.answer),
@@ -212,14 +214,22 @@ class Trace:
         for fake, example in zip(fakes, self._inputs.values()) if not self.is_training else ():
             if getattr(example, "requires_grad", False):
                 fake.requires_grad_()
-        fakes = [self._table(name, x) if name in self.plan.known_tables else x for name, x in zip(self._inputs, fakes)]
+        fakes = [
+            self._table(name, example, x, self.plan.read_tables[name]) if name in self.plan.known_tables else x
+            for (name, example), x in zip(self._inputs.items(), fakes)
+        ]
         given = [*structure.boxed(fakes).items()]
         return [argument for _, argument in given[: structure.positional]], dict(given[structure.positional :])
 
-    def _table(self, name: str, fake: torch.Tensor) -> torch.Tensor:
-        constant = self.recorder.tables.lend(name, self._inputs[name])
+    def _setting(self, source: Source, fake: Any) -> Any:
+        plan = self.plan
+        is_known = SETTINGS in plan.known_tables and is_setting(source) and source.name not in plan.written_tables
+        return self._table(source.name, source.example, fake, plan.read_tables[SETTINGS]) if is_known else fake
+
+    def _table(self, name: str, example: torch.Tensor, fake: torch.Tensor, line: str) -> torch.Tensor:
+        constant = self.recorder.tables.lend(name, example)
         is_same = (fake.view([*map(int, fake.shape)]) == constant).all()
-        self.recorder.emit(expect, is_same, True, self.paths.untraced_message(self.plan.read_tables[name]))
+        self.recorder.emit(expect, is_same, True, self.paths.untraced_message(line))
         return constant
 
     def captured(self, outputs: Any) -> Captured:
@@ -311,7 +321,7 @@ def _fixes_at(guard: Any, size: int) -> bool:
     is_equation = isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1
     return (
         is_equation
-        and guard.lhs.is_polynomial()
+        and (guard.lhs - guard.rhs).is_polynomial()
         and sizes.substituted(guard, dict.fromkeys(guard.free_symbols, size)) is True
     )
 

@@ -60,3 +60,25 @@ def test_a_mask_larger_than_its_input():
     args = torch.randn(4, 1, 4), torch.rand(4, 4) > 0.1
     for program in (fxhlo.export(Select(), args), fxhlo.import_program(torch.export.export(Select(), args))):
         assert_same(first_trace(program)(*args), Select()(*args))
+
+
+def statistics(x):
+    weights, counts = x[:, 0].abs(), torch.arange(x.shape[0])
+    weighted = x.T.cov(aweights=weights), torch.cov(x.T, fweights=counts, aweights=weights, correction=2)
+    return *weighted, x[:, 0].cov(correction=0), x.T.corrcoef(), torch.corrcoef(torch.complex(x, x.sin()).T)
+
+
+def test_covariances():
+    program = first_trace(fxhlo.export(statistics, (torch.randn(8, 3),), dynamic_shapes=[{0: "n"}]))
+    assert_same(program(x := torch.randn(11, 3)), statistics(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("driver", "a", "b"), [(None, (5, 3), (5,)), ("gels", (2, 5, 3), (2, 5)), ("gelsd", (2, 5, 3), (1, 5, 2))]
+)
+def test_least_squares(driver, a, b):
+    def solved(a, b):
+        return tuple(torch.linalg.lstsq(a, b, driver=driver))
+
+    args = torch.randn(a), torch.randn(b)
+    assert_same(fxhlo.export(solved, args)(*args), solved(*args), rtol=1e-3, atol=1e-4)

@@ -135,3 +135,27 @@ def test_a_traced_numpy_scalar_makes_a_float64_tensor():
         return torch.tensor(root), torch.tensor([1 / root + 1]), torch.tensor(float(root)), x * root
 
     assert_matches_eager(model, (torch.randn(3),), (torch.randn(3),), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:__array")
+def test_numpy_takes_tensors():
+    def ranked(x):
+        joined = torch.from_numpy(np.concatenate([x, x]))
+        return x[np.argsort(x[:, 0])], np.float64(2) * np.exp(x), np.isnan(x), joined
+
+    assert_matches_eager(ranked, (torch.randn(5, 3),), (torch.randn(5, 3),))
+
+
+class DelayLine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = self.before_last = None
+
+    def forward(self, x):
+        echo = 0 if self.before_last is None else self.before_last
+        self.before_last, self.last = self.last, x * 2
+        return x + echo
+
+
+def test_state_that_only_the_second_call_sets(tmp_path):
+    assert_one_module_serves(DelayLine(), [(torch.randn(3),) for _ in range(5)], tmp_path)

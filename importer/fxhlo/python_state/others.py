@@ -1,0 +1,27 @@
+"""What a trace has to know of the other traces that share its state: of other methods, or for other calls."""
+
+import contextlib
+import contextvars
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Others(NamedTuple):
+    carried: Mapping[str, torch.dtype] = {}  # state of theirs, and so of this trace whatever it does
+    dropped: Collection[str] = ()  # what they change and do not keep, so that this trace must not depend on it
+    late: Any = None  # their `LateState`
+
+
+_current = contextvars.ContextVar("others", default=Others())  # noqa: B039, it never changes
+current = _current.get
+
+
+@contextlib.contextmanager
+def beside(others: Others) -> Iterator[None]:
+    token = _current.set(others)
+    try:
+        yield
+    finally:
+        _current.reset(token)
