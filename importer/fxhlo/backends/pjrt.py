@@ -108,6 +108,8 @@ class Pjrt(Backend):
         passes = [*filter(None, given.split(",")), "algsimp"]  # it takes floats for real numbers
         # It leaves that pass transposes to cancel. Without it, those of bfloat16 or float8 pile up until XLA crashes.
         passes.append("reshape-mover")
+        if self.is_host:
+            passes.append("cse_barrier_expander")  # which would drop each barrier before ops are fused
         if self.is_host and "xla_cpu_use_fusion_emitters" not in os.environ.get("XLA_FLAGS", "") + str(settings):
             # It turns a scatter at one position into an op that fusion duplicates, so a step would copy its KV cache 4
             # times. The older emitters cannot do without it.

@@ -23,6 +23,10 @@ def keep(module: Any) -> None:
             dtypes = [editing.dtype_of(each) for each in operation.results]
             if _WIDE.keys().isdisjoint([*dtypes, *map(editing.dtype_of, operation.operands)]):
                 continue
+            if operation.name == "stablehlo.rsqrt" and dtypes == [torch.float32] and operation.operands[0] not in exact:
+                with editing.before(operation):
+                    editing.replace(operation, [_inverse_root(editing.value(operation.operands[0])).handle])
+                continue
             with editing.before(operation):
                 operands = [_widened(editing.value(exact.get(each, each))) for each in operation.operands]
                 pairs = list(map(_rounded, _carried(operation, operands, dtypes[0]), dtypes))
@@ -36,6 +40,15 @@ def _carried(operation: Any, operands: list[Value], dtype: torch.dtype) -> list[
     if operation.name == "stablehlo.rsqrt":  # eager rounds the root before it divides
         return [1 / hlo.sqrt(operands[0]).to(hlo.widened(dtype)).to(torch.float64)]
     return editing.copy_of(operation, operands, _WIDE)
+
+
+def _inverse_root(x: Value) -> Value:
+    """In float32 after all: a subnormal number is scaled up by 2**150, and no result is subnormal."""
+    bits = hlo.bitcast(x, torch.int32)
+    steps = bits & torch.iinfo(torch.int32).max
+    is_small, scaled = steps < 2**23, (steps + steps).to(x.dtype)
+    root = hlo.sqrt(hlo.select(is_small, hlo.select(bits < 0, -scaled, scaled), x))
+    return hlo.select(is_small, hlo.as_value(2.0**75, x.dtype), 1) / root
 
 
 def _spacing(dtype: torch.dtype) -> float:

@@ -134,7 +134,7 @@ class _Analysis:
         given = [self._addend(each) if name in _SUMS else self.least[each] for each in operands]
         if name in MOVES:
             return max(self.least[each] for each in _sources(result))
-        if name in _WHOLE or (name == "stablehlo.convert" and (not given or operands[0].type.element_type.width == 8)):
+        if name in _WHOLE or (name == "stablehlo.convert" and (not given or _has_a_short_range(operands[0]))):
             return Least.ZERO
         if name in _SUMS:
             if any(map(_is_probability, operands)) and not self.settings.isdisjoint(map(_unmoved, operands)):
@@ -206,6 +206,11 @@ class _Analysis:
         """Every activation is a sum of products, and comparing those in float64 would slow all training down."""
         is_product = _name_of(_unmoved(handle)) in _PRODUCTS | op_names("sqrt")
         return self.least[handle] in (Least.GIVEN, Least.EXPONENTIAL) or is_product
+
+
+def _has_a_short_range(handle: Any) -> bool:
+    """Whether even its subnormal numbers are ordinary ones in float32."""
+    return handle.type.element_type.width == 8 or isinstance(handle.type.element_type, ir.F16Type)
 
 
 def _least_of_constant(values: np.ndarray | None) -> Least:

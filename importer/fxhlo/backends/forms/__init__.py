@@ -5,7 +5,7 @@ Each gives what the op in the dumped module gives, but for the order of a sum an
 
 from typing import Any
 
-from fxhlo.backends.forms import blocks, convolutions, lapack, products, sorting
+from fxhlo.backends.forms import blocks, convolutions, fusion, lapack, pointwise, products, reductions, sorting
 from fxhlo.transforms import editing
 from fxhlo_maps.hlo.builder import run_passes
 
@@ -19,8 +19,17 @@ def after_rounding(module: Any) -> None:
     """Those that are sums of products, which a kernel may fuse as it likes."""
     blocks.split_into_blocks(module)
     _rewrite(
-        module, {"while": lapack.kernel, "convolution": convolutions.convolution, "dot_general": products.dot_general}
+        module,
+        {
+            "while": lapack.kernel,
+            "convolution": convolutions.convolution,
+            "dot_general": products.dot_general,
+            "reduce": reductions.short_sum,
+            "rsqrt": pointwise.rsqrt,
+        },
     )
+    fusion.store_sums(module)
+    fusion.store_repeated(module)
 
 
 def _rewrite(module: Any, rewrites: dict[str, editing.Rewrite]) -> None:

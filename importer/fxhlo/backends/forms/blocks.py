@@ -19,7 +19,7 @@ from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.hlo.builder import current
 
-_ELEMENTS, _FEWEST_ROWS, _MOST_ROWS = 2**22, 64, 256  # of a block
+_ELEMENTS, _FEWEST_ROWS, _MOST_ROWS = 2**23, 64, 256  # of a block
 _WIDTHS = 8  # a block takes so many eighths of the columns, and each width is compiled
 
 

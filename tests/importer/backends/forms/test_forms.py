@@ -127,3 +127,32 @@ def test_transposed_convolutions_in_three_dimensions(settings):
 def test_convolutions_in_three_dimensions():
     layer = nn.Conv3d(4, 6, (3, 2, 1), (2, 1, 2), (2, 1, 0), (2, 1, 1), groups=2)
     assert_form(layer, (torch.randn(2, 4, 13, 9, 12),), lacks=["b012f"])
+
+
+def test_inverse_roots():
+    x = awkward(torch.float32, 300)
+    assert_form(torch.rsqrt, (x,), lacks=["rsqrt(", "f64["], rtol=2e-7, atol=0)
+    assert_form(torch.rsqrt, (awkward(torch.float16, 300),), lacks=["rsqrt(", "f64["])
+
+
+def test_sums_of_a_few_terms():
+    x = awkward(torch.float32, 2, 4096, 2).nan_to_num(0, 0, 0).round()
+    x[:, 0] = -0.0
+    program = assert_form(lambda x: (x.sum(0), x.sum((0, 2))), (x,), lacks=["reduce("], rtol=0, atol=0)
+    assert not program(x)[1][0].signbit()
+
+
+def test_a_residual_sum_is_stored_once():
+    def blocks(x, weight):
+        for _ in range(3):
+            x = (x + x @ weight).relu()
+        return x
+
+    inputs = torch.randn(512, 32), torch.randn(32, 32) / 8
+    compiled = assert_form(blocks, inputs, atol=1e-4, rtol=1e-4).compiled_text(*inputs)
+    assert compiled.count(" maximum(") == 3
+
+
+def test_the_weights_of_a_sampling_are_computed_once_for_all_channels():
+    inputs = torch.randn(1, 16, 8, 8), torch.randn(1, 32, 32, 2).tanh()
+    assert_form(lambda *inputs: F.grid_sample(*inputs, align_corners=True), inputs, has=["opt-barrier"])
