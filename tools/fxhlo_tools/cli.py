@@ -1,6 +1,8 @@
 """The entry point: parse the call, run one subcommand, turn errors into a message and an exit status."""
 
 import argparse
+import atexit
+import gc
 import traceback
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -57,6 +59,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours
+        # Torch, jax and transformers bring a million objects, which each full collection walks, as do those at exit.
+        gc.set_threshold(100_000, 50, 100)
+        atexit.register(gc.freeze)
     parser = build_parser()
     call = parser.parse_args(argv)
     if "run" not in call:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,7 @@ from fxhlo_maps.errors import Error, UntracedError
 from fxhlo_maps.hlo import sizes
 
 _LARGEST_WATCHED_BUFFER = 2**20
+_CALLS_AHEAD = 8
 
 
 def check(
@@ -62,6 +64,8 @@ def check(
         checker = _Checker(model, function, captured, settings, precision if precision in PRECISIONS else None)
         stack.enter_context(eager.restoring_values(checker.watched))
         bounded = None if bounds is None else variants.bounded(checker.runtime, bounds)
+        if type(found) is Pjrt and not bounded:
+            stack.enter_context(_compiling_ahead(checker.runtime, calls))
         declared = functools.cache(lambda: retracing.declared_calls(model, calls[0], dynamic_shapes))
         for index, call in enumerate(calls):
             if bounded:
@@ -80,6 +84,19 @@ def check(
             if not checker.run(index, *call, every_node):
                 break
     return replace(checker.report(name), _is_named=not callable(backend))
+
+
+@contextlib.contextmanager
+def _compiling_ahead(runtime: Runtime, calls: Sequence[Any]) -> Iterator[None]:
+    """While eager runs. What fails here fails again in its own call, which reports it."""
+    worker = ThreadPoolExecutor(1)
+    for call in calls[:_CALLS_AHEAD]:
+        with contextlib.suppress(Error):
+            worker.submit(runtime.compile_for, runtime.bind(*call))
+    try:
+        yield
+    finally:
+        worker.shutdown(cancel_futures=True)
 
 
 def _capture(

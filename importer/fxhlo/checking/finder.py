@@ -4,6 +4,7 @@ The back end runs each twice: on eager's inputs, which shows the node's own erro
 which shows what it inherits. One module holds as many nodes as fit the memory limit, or as the back end takes.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from fxhlo.backends.protocol import BackendFailure
+from fxhlo.capture import graphs
 from fxhlo.checking import kinds, rounding
 from fxhlo.checking.compare import compare, subnormals, type_text
 from fxhlo.checking.probes import WRONG, Bench, Finding, Probe, Tensors
@@ -21,6 +23,7 @@ from fxhlo.checking.rounding import FAR, LEEWAY, SEVERAL, Verdict
 # Of eager's results in one module. The two runs of the back end take as much again each.
 SEGMENT_BYTES = 256 * 2**20
 _SEGMENT_NODES = 512  # XLA's time to compile a chain with so many results grows faster than its length
+_LAYER_NODES = 24  # fewer share a module with the next layer
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,12 @@ class Finder:
 
     def _batches(self, nodes: Sequence[Node]) -> Iterator[list[Node]]:
         batch, size = [], 0
+        ends = _ends_of_layers(nodes) if len(nodes) > _SEGMENT_NODES else set()
         for node in nodes:
             batch.append(node)
             size += self.reference.outline[node].nbytes
-            if size >= SEGMENT_BYTES or len(batch) >= _SEGMENT_NODES or node is nodes[-1]:
+            is_layer = node in ends and len(batch) >= _LAYER_NODES
+            if size >= SEGMENT_BYTES or len(batch) >= _SEGMENT_NODES or is_layer or node is nodes[-1]:
                 yield batch
                 batch, size = [], 0
 
@@ -138,6 +143,12 @@ class Finder:
             self.suspects.append(step.node)
         elif self._has_jumped(step, FAR):
             self.choices[step.node] = Choice({node: inputs[node] for node in inputs.keys() & self._ours}, results)
+
+
+def _ends_of_layers(nodes: Sequence[Node]) -> set[Node]:
+    """Modules that are cut there come out equal for equal layers, and are compiled once."""
+    layers = [re.sub(r"(\b\d+\b).*|^\D*$", r"\1", graphs.site_of(node).module) for node in nodes]
+    return {node for node, layer, following in zip(nodes, layers, layers[1:]) if layer != following}
 
 
 def _halves(steps: Sequence[Step]) -> list[Sequence[Step]]:

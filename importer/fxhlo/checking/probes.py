@@ -17,9 +17,12 @@ from fxhlo.checking.rounding import SEVERAL, Expectation, Verdict
 from fxhlo.checking.segments import Segment, measured_symbols
 from fxhlo.options import Options
 from fxhlo.runtime import Runtime
+from fxhlo.runtime.caches import BoundedCache
+from fxhlo.transforms import large_constants, modules
 
 WRONG = "wrong"
 FEW_NODES = 16  # for so many, the dearer allowance costs little
+_MODULES_KEPT = 16
 
 Tensors = dict[Node, torch.Tensor]
 
@@ -74,6 +77,7 @@ class Bench:
         self.fixed: Collection[Node] = ()  # those that depend on no argument, and so are constants here too
         self._loose_ends: dict[Node, bool] = {}
         self._findings: dict[tuple[Probe, bool], Finding | None] = {}
+        self._compiled = BoundedCache(_MODULES_KEPT)
 
     def is_loose_end(self, node: Node) -> bool:
         """Whether later nodes must read eager's results of this one, since the back end's may rightly be others."""
@@ -122,6 +126,8 @@ class Bench:
             copies |= segment.add(self.outline[node], tensor)
         program = segment.program([copies[node] for node in results], **changes)
         program.store.reset(seed=0)
+        if not (changes or large_constants.named_in(module := program.lowered.template)):
+            program.executables = self._compiled.get(modules.without_names(module), lambda: program.executables)
         return program, list(segment.arguments.values())
 
     def run(self, probe: Probe, results: Sequence[Node], given: Mapping[Node, Any], **changes: Any) -> Tensors:

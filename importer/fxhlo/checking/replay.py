@@ -155,6 +155,8 @@ class Replay:
         if self.exactly is None or node.target in _BOUND_TO_DTYPE or node in self.eager.drawing:
             traced = {source: _as_traced(source, x) for source, x in inputs.items()} if self.exactly else inputs
             return self._call(node, self._arguments((node.args, node.kwargs), traced), None, watch)
+        if node.target is aten.embedding.default and not self.exactly.shake:  # its table may be large
+            return _widened(self._call(node, self._arguments((node.args, node.kwargs), inputs), None, watch))
         terms = _terms(node, inputs)
         varied = {source: self._varied(node, terms, source, value) for source, value in inputs.items()}
         arguments = self._arguments((node.args, node.kwargs), varied)

@@ -107,6 +107,11 @@ class Runtime:
                 self._raise_for(self.backend.get(results[-1]))
             return self._deliver(call, results)
 
+    def compile_for(self, call: Call) -> None:
+        """Ahead of the call, unless its sizes come from its data."""
+        if not self.signature.measured:
+            self._executable(self._plan.whole, call)
+
     def static_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[torch.Tensor]]:
         """The dumped module at this call's sizes, and copies of its arguments. The state does not advance.
 

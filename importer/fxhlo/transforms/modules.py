@@ -34,6 +34,11 @@ def clone(module: Any) -> Any:
     return copy
 
 
+def without_names(module: Any) -> str:
+    """Equal for modules that differ only in their locations and in the attributes of their arguments and results."""
+    return "".join(f"{each.attributes['sym_name']}{each.regions[0].blocks[0]}" for each in module.body.operations)
+
+
 def operations_in(operation: Any, name: str | None = None) -> list[Any]:
     found = []
 

@@ -200,3 +200,9 @@ def test_a_table_that_eager_makes_longer(length):
     more = [((torch.rand(size),), {}) for size in (7, 2)]
     report = fxhlo.check(Table(), (torch.rand(length),), dynamic_shapes=[{0: "n"}], more_inputs=more)
     assert report.ok, report
+
+
+def test_a_sum_of_subnormal_terms_is_not_put_down_to_reduced_precision():
+    x, weight = torch.full((64, 512), 1e-36), torch.rand(512, 256) / 50
+    report = fxhlo.check(torch.matmul, (x, weight), device="cpu")
+    assert "subnormal" in str(report) and "Reduced precision" not in str(report)

@@ -1,11 +1,14 @@
 """A wrong op is pinned to its node and line, and rounding is not."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._higher_order_ops import scan, while_loop
 
 import fxhlo
 from faults import FAULTS, WRONG_SIN, Gate, ResNet, Transformer, aten, source_of
+from fxhlo.backends.pjrt import Pjrt
 from fxhlo.checking import finder
 from young_compilers import Counting
 
@@ -302,3 +305,13 @@ def test_unsorted_topk_may_come_in_any_order():
     assert fxhlo.check(mixed, (x,), every_node=True)
     smallest = {aten.topk: lambda x, k, *_: tuple(each[:, :k] for each in x.sort())}
     assert not fxhlo.check(mixed, (x,), decompositions=smallest, every_node=True)
+
+
+def test_equal_layers_are_compiled_once_and_each_is_examined(monkeypatch):
+    monkeypatch.setattr(finder, "_SEGMENT_NODES", 20)
+    monkeypatch.setattr(finder, "_LAYER_NODES", 2)
+    layers = [torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()) for _ in range(12)]
+    with mock.patch.object(Pjrt, "compile", autospec=True, side_effect=Pjrt.compile) as compiled:
+        report = fxhlo.check(torch.nn.Sequential(*layers), (torch.randn(2, 4),), every_node=True)
+    assert report.ok and len(report.nodes) == 24
+    assert compiled.call_count <= 5
