@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from fxhlo import python_state
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
-from fxhlo.capture import Captured, exporting, fidelity, from_graph, graphs, locations
+from fxhlo.capture import Captured, exporting, fidelity, from_graph, graphs, lazy_layers, locations
 from fxhlo.capture.shape_specs import dynamic_axes, with_general_sizes, with_small_sizes_fixed
 from fxhlo.options import Options
 from fxhlo.python_state import others
@@ -97,6 +97,7 @@ def _example(model: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"expected a torch.nn.Module or a function, not {given}")
+    lazy_layers.initialise(model, python_state.owner_of(model), as_call(args, kwargs))
     example = exporting.distinct(objects.boxed(as_call(args, kwargs)))
     fidelity.refuse_subclasses(python_state.owner_of(model), example)
     return example

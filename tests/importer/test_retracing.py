@@ -269,3 +269,15 @@ def test_whole_numbers_in_buffers_are_traced_as_they_are_and_followed():
     assert "?" not in program.text()
     model.stride.fill_(2), model.calls.fill_(2)
     assert_same(program(x), model(x))
+
+
+def test_a_cache_whose_keys_are_sizes():
+    ramps = {}
+
+    def shifted(x):
+        if (key := str(x.shape)) not in ramps:
+            ramps[key] = torch.arange(x.numel()).view(x.shape)
+        return x + ramps[key]
+
+    with pytest.warns(UserWarning, match="needs the dynamic size batch"):
+        assert_matches_eager(shifted, *BATCHES, dynamic_shapes=BATCH)

@@ -14,6 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
+from fxhlo.adapters.patching import intercepted
 from fxhlo.adapters.torch_internals import ShapeSandbox, pytree
 from fxhlo_maps.schemas import Op
 
@@ -66,6 +67,25 @@ def above_autograd(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
             op.py_kernels.clear()
             op.py_kernels.update(before[op])
             op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def with_own_formulas(ops: Iterable[Op]) -> Iterator[None]:
+    """While tracing, torch would differentiate a decomposition of these ops instead."""
+    before = {op: op.py_kernels.pop(torch._C.DispatchKey.Autograd, None) for op in ops}
+    try:
+        for op in before:
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernel in before.items():
+            op.py_kernels.update({torch._C.DispatchKey.Autograd: kernel} if kernel else {})
+            op._dispatch_cache.clear()
+
+
+def allowing_reentrant_checkpoints() -> contextlib.AbstractContextManager[None]:
+    """They refuse `autograd.grad`, since they leave their parameters' gradients in `.grad`."""
+    return intercepted(torch.autograd, "_is_checkpoint_valid", lambda _: True)
 
 
 def below_autograd() -> contextlib.AbstractContextManager[None]:

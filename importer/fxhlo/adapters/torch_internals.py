@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, UnsupportedOperatorException
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
@@ -239,6 +240,10 @@ def around_call(module: torch.nn.Module, function: Callable[..., Any]) -> contex
     return assigned(module, "_compiled_call_impl", functools.partial(call, torch.nn.Module._call_impl, module))
 
 
+def initialise_lazy(layer: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    layer._infer_parameters(layer, args, kwargs)
+
+
 def untraced(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True
@@ -309,6 +314,11 @@ class ShapeSandbox:
 
     def guards(self) -> list[Any]:
         return [guard.expr for guard in self.env.guards]
+
+
+def without_generated_code() -> contextlib.AbstractContextManager[Any]:
+    """An export writes its graph out as Python after each of its passes. This waits until someone runs it."""
+    return _use_lazy_graph_module(True)
 
 
 def without_autocast() -> contextlib.AbstractContextManager[None]:

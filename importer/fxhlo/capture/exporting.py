@@ -14,13 +14,11 @@ from torch.fx.traceback import preserve_node_meta
 from fxhlo import capture
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
-from fxhlo.capture import fidelity, graphs, locations
+from fxhlo.capture import fidelity, graphs, locations, results
 from fxhlo.capture.decisions import Decisions
 from fxhlo.capture.shape_specs import ShapeSpecs, idle_module, naming_keywords
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
-
-aten = torch.ops.aten
 
 _OWNER = "owner"  # the name, in the module that is exported, of the module whose method it calls
 
@@ -56,9 +54,10 @@ def export(
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.exporting_quietly())
+            stack.enter_context(internals.without_generated_code())
             stack.enter_context(internals.around_call(module, traced_call))
             stack.enter_context(preserve_node_meta())  # which carries the lines of a body over from Dynamo
-            stack.enter_context(internals.shapes_from(_RECURRENT))
+            stack.enter_context(internals.shapes_from(results.RECURRENT))
             if shapes and isinstance(shapes, dict | list | tuple):
                 specs = ShapeSpecs(module, args, kwargs, shapes)
                 stack.enter_context(naming_keywords(module, kwargs))
@@ -87,20 +86,6 @@ def name_from_owner(captured: capture.Captured) -> None:
         for node in body.nodes:
             if calls := node.meta.get("nn_module_stack"):
                 node.meta["nn_module_stack"] = {key: (inner(path), kind) for key, (path, kind) in calls.items()}
-
-
-def _recurrent_results(original: Callable[..., Any], x: torch.Tensor, *rest: Any) -> Any:
-    """Torch finds a recurrent layer's shapes by running every step, which is slow and fixes the length."""
-    time = 1 if rest[-1] else 0  # the last argument is `batch_first`
-    if isinstance(x.shape[time], int) and x.shape[time] <= 1:
-        return original(x, *rest)
-    first, *state = original(x.narrow(time, 0, 1), *rest)
-    return first.new_empty(x.shape[time], x.shape[1 - time], first.shape[2]).transpose(0, time), *state
-
-
-_RECURRENT = dict.fromkeys(
-    (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input), _recurrent_results
-)
 
 
 def as_module(function: Callable[..., Any], owner: torch.nn.Module | None) -> torch.nn.Module:

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import flex_attention
 
 from fxhlo.adapters import torch_internals as internals
+from fxhlo.adapters import tracing
 from fxhlo.adapters.patching import intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import general_forms, locations, transformer_layers
@@ -109,6 +110,7 @@ def stopping_export() -> Iterator[None]:
         for function in (torch.autograd.grad, torch.autograd.backward, forward_ad.enter_dual_level, flex_attention):
             undo.enter_context(redirected(function, refuse))
         undo.enter_context(intercepted(torch, "quantize_per_tensor", refuse))
+        undo.enter_context(intercepted(tracing.KERNELS, "_pack_padded_sequence", refuse))
         undo.enter_context(intercepted(torch.nested, "nested_tensor_from_jagged", refuse))
         yield
 

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from fxhlo import python_state
-from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured, exporting
 from fxhlo.options import Options
-from fxhlo.training.joint import capture_step
+from fxhlo.training.joint import capture_step, gradients_of
 from fxhlo_maps.errors import UnsupportedError
 
 
@@ -47,7 +46,6 @@ def _with_gradients(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
         raise UnsupportedError("gradients=True, but no output depends on a parameter that requires one, or on an input")
     # With equal weights for all elements, the gradient of a softmax or a norm would be 0.
     weights = [x.detach() * x.detach() if x.dim() else torch.ones_like(x) for x in ends]
-    with internals.without_autocast():
-        gradients = torch.autograd.grad(ends, list(variables.values()), weights, allow_unused=True)
-    found = {name: gradient for name, gradient in zip(variables, gradients) if gradient is not None}
-    return {"value": outputs, "gradient": found}
+    if variables.keys() & dict(module.named_parameters()):
+        variables = {name: x for name, x in module.named_parameters() if x.requires_grad}  # the call may make some
+    return {"value": outputs, "gradient": gradients_of(ends, variables, weights)}

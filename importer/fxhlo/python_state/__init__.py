@@ -69,13 +69,19 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
                     continue
                 raise _refusal(calls, changed, line)
             renewed = {change.name for change in calls.changes}  # by the last of the later calls
-            captured.left_out = {change.name: _gist(change.new) for change in changed} | dict.fromkeys(calls.renewed)
+            # A dict that the first call adds to is a cache with keys, which tell its entries apart.
+            settled = {change.name: _gist(change.new) for change in changed if not _has_grown(change)}
+            captured.left_out = settled | dict.fromkeys(calls.renewed)
             captured.caches = {
                 change.name: tuple(map(internals.example_value, change.new.shape))
                 for change in changed
                 if is_dense(change.new) and change.name not in renewed
             }
             return calls.carrier.named(captured)
+
+
+def _has_grown(change: Change) -> bool:
+    return change.old is change.new and issubclass(type(change.new), dict)
 
 
 def _gist(value: Any) -> str:

@@ -29,6 +29,7 @@ from fxhlo_maps.errors import UnsupportedError
 MAKERS = (np.array, np.asarray)  # which hand no call over to their arguments
 # In a plan, this has `np.zeros` and its kin give arrays that can take a tensor's values, and NumPy take tensors.
 _BLANK_ARRAYS = Site("numbers", "numpy")
+_ON_LISTS = "mean sum std var median max min argmax argmin argsort cumsum".split()  # which look inside no list
 _OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -162,6 +163,10 @@ def allowed(paths: Questions) -> Iterator[None]:
             return original(*args, **kwargs)
         return Array(torch.tensor(original(*args, **kwargs)), paths)
 
+    def of_list(original: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = args and type(args[0]) in (list, tuple) and any(type(x) is Array for x in leaves(args[0]))
+        return original(*([made(paths, MAKERS[0], args[0]), *args[1:]] if is_traced else args), **kwargs)
+
     def ufunc(number: Any, *args: Any, **kwargs: Any) -> Any:
         return numpy_floats.marked(_on_symbols(paths, *args, **kwargs))
 
@@ -176,6 +181,8 @@ def allowed(paths: Questions) -> Iterator[None]:
             undo.enter_context(intercepted(np, maker.__name__, make))
         for name in ("zeros", "ones", "empty", "full", "eye") if _BLANK_ARRAYS in paths.plan.sites else ():
             undo.enter_context(intercepted(np, name, blank))
+        for name in _ON_LISTS if _BLANK_ARRAYS in paths.plan.sites else ():
+            undo.enter_context(intercepted(np, name, of_list))
         for name, method in _ON_TENSORS.items() if _BLANK_ARRAYS in paths.plan.sites else ():
             undo.enter_context(assigned(internals.FakeTensor, name, functools.partialmethod(method, paths)))
         for kind in internals.SYMBOLIC:
@@ -282,6 +289,18 @@ def made(paths: Questions, function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     args = _mapped(lambda x: Array(x.detach(), paths) if isinstance(x, torch.Tensor) else x, args)
     return _call(paths, function.__name__, function, _in_torch(f"numpy.{function.__name__}"), args, kwargs)
+
+
+def cast(paths: Questions, kind: Any, *args: Any) -> Any:
+    """For `np.uint8` and the other scalar types."""
+    return args[0].astype(kind) if len(args) == 1 and type(args[0]) is Array else kind(*args)
+
+
+def counted(paths: Questions, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """For `np.arange`."""
+    if kwargs or torch.SymInt not in map(type, args) or not {*map(type, args)} <= {int, torch.SymInt}:
+        return function(*args, **kwargs)
+    return Array(torch.arange(*args), paths)
 
 
 def _in_torch(name: str) -> Callable[..., Any]:

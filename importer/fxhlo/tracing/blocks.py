@@ -51,6 +51,26 @@ class Items(collections.abc.Sequence[Any]):
             yield self.item(index)
 
 
+class Span(collections.abc.Sequence[Any]):
+    """A `range` of dynamic sizes. A loop over it fixes only how many steps it has, and as an index it fixes nothing."""
+
+    def __init__(self, *bounds: Any) -> None:
+        self.bounds = start, stop, step = [0, *bounds, 1] if len(bounds) == 1 else [*bounds, 1][:3]
+        self.start, self.stop, self.step = start, stop, step
+
+    def __len__(self) -> int:
+        return max(0, int((self.stop - self.start + self.step + (-1 if self.step > 0 else 1)) // self.step))
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        if isinstance(places, range):
+            return [int(self.start + self.step * at) for at in places]
+        return int(self.start + self.step * places)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self[:])
+
+
 class _Variables:
     """The side of a region or a loop that rewritten code sees."""
 

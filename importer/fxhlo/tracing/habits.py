@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
 from fxhlo.tracing import arrays, numpy_floats, rewriting, sparse
-from fxhlo.tracing.blocks import Items
+from fxhlo.tracing.blocks import Items, Span
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps.errors import UnsupportedError
 
@@ -33,6 +34,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         "tolist": _to_list,
         "item": _item,
         "__format__": _format,
+        "where": lambda _, original, x, condition, *rest: original(x, _with_masks(condition), *rest),
         "__getitem__": _get_item,
         "__setitem__": _set_item,
     }
@@ -48,6 +50,7 @@ def allowed(paths: Questions) -> Iterator[None]:
         undo.enter_context(intercepted(torch.nn.ModuleList, "__getitem__", functools.partial(_pick, paths)))
         for function in (torch.autograd.grad, torch.autograd.backward):
             undo.enter_context(redirected(function, functools.partial(_differentiate, paths)))
+        undo.enter_context(intercepted(torch, "where", _where))
         undo.enter_context(intercepted(torch.jit.ScriptModule, "__call__", tracing.as_scripted))
         undo.enter_context(_WholeOps(paths) if not paths.plan.has_autograd else contextlib.nullcontext())
         yield
@@ -127,10 +130,16 @@ def _holds_traced(nest: Any) -> bool:
 
 
 def _with_masks(index: Any) -> Any:
-    """Eager still takes bytes for a mask, as torch did before it had bools."""
+    """Eager still takes bytes for a mask, as torch did before it had bools, and a range for an index."""
     if type(index) is tuple:
         return tuple(map(_with_masks, index))
+    if type(index) is Span:
+        return torch.arange(*index.bounds)
     return index.bool() if isinstance(index, Tensor) and index.dtype == torch.uint8 else index
+
+
+def _where(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*_with_masks(args[:1]), *args[1:], **kwargs)
 
 
 def _items(paths: Questions, x: Tensor, item: Callable[[int], Any]) -> Items | None:
@@ -288,7 +297,10 @@ def _length(paths: Questions, function: Any, x: Any) -> Any:
 
 def _range(paths: Questions, function: Any, *args: Any) -> Any:
     bound = paths.bound(count := _number(args[0])) if len(args) == 1 else None
-    return Items(count, bound, int) if bound else range(*args)
+    if bound:
+        return Items(count, bound, int)
+    is_dynamic = torch.SymInt in map(type, args) and {*map(type, args)} <= {int, torch.SymInt}
+    return Span(*args) if is_dynamic and not any(paths.facts.from_data(type_of(x)) for x in args) else range(*args)
 
 
 def _extreme(pair: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -309,6 +321,8 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
     builtins.min: _extreme(torch.sym_min),
     builtins.max: _extreme(torch.sym_max),
     **dict.fromkeys(arrays.MAKERS, arrays.made),
+    **{getattr(np, name): arrays.cast for name in rewriting.CASTS},
+    np.arange: arrays.counted,
     **{getattr(torch, name): arrays.constructed for name in rewriting.CONSTRUCTORS},
     **{getattr(torch.sparse, f"{kind}Tensor"): sparse.constructed for kind in ("Float", "Double")},
     **{getattr(math, name): functools.partial(_by_tensor, name) for name in rewriting.TENSOR_FUNCTIONS},

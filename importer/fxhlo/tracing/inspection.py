@@ -19,9 +19,16 @@ from fxhlo.capture import locations
 from fxhlo.capture.graphs import type_of
 from fxhlo.tracing import rewriting
 from fxhlo.tracing.arrays import Array
+from fxhlo.tracing.blocks import Span
 from fxhlo.tracing.questions import Questions
 
-_STANDS_FOR: dict[type, Any] = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False, Array: np.zeros(1)}
+_STANDS_FOR: dict[type, Any] = {
+    torch.SymInt: 0,
+    torch.SymFloat: 0.0,
+    torch.SymBool: False,
+    Array: np.zeros(1),
+    Span: range(0),
+}
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ class Plan:
     may_have_items: bool = True  # lists whose length stays a symbol, which only Python's own loops take
     has_items: bool = False
     knows_sizes: bool = False  # whether those that come from data are all taken from the example
+    fixes_sizes: bool = False  # the dynamic ones, as what the model keeps may have them in its shapes or its keys
     reads_sizes: bool = False
     read_tables: dict[str, str] = field(default_factory=dict)  # see `tables`. Each has the line that first reads it.
     known_tables: set[str] = field(default_factory=set)

@@ -25,11 +25,12 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.While)
 _TESTS_OF_BINDING = {"locals", "eval", "exec", "NameError", "UnboundLocalError"}
-_REPORTS = re.compile(r"\b(print|log\w*|warn\w*|info|debug|error|write)$")
+_REPORTS = re.compile(r"\b(print|log\w*|warn\w*|info|debug|error|write|\w*_check|_assert\w*)$")
 CONSTRUCTORS = [f"{kind}Tensor" for kind in ("", "Float", "Double", "Half", "Long", "Int", "Byte", "Bool")]
+CASTS = "bool_ uint8 int8 int16 int32 int64 float16 float32 float64".split()  # of NumPy
 TENSOR_FUNCTIONS = "exp expm1 log log10 log1p pow erf erfc atan2 hypot".split()  # of `math`
 _CONVERSIONS = {*"int float len range min max isnan isinf isfinite array asarray".split(), *FLOAT_FUNCTIONS}
-_CONVERSIONS |= {*CONSTRUCTORS, *TENSOR_FUNCTIONS}
+_CONVERSIONS |= {*CONSTRUCTORS, *TENSOR_FUNCTIONS, *CASTS, "arange"}
 
 _REGION = """
 {name} = {helper!r}.{kind}({site!r}, {stored!r}, {loaded!r})
@@ -132,7 +133,7 @@ def catches(frame: FrameType) -> bool:
 
 
 def only_reports(frame: FrameType) -> bool:
-    """Whether the statement that a frame is at raises, prints or logs."""
+    """Whether the statement that a frame is at raises, checks, prints or logs."""
     function = _definition(frame)
     for node in _statements_at(function, frame.f_lineno)[:1] if function else ():
         callee = ast.unparse(node.value.func) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ""

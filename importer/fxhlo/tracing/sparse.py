@@ -24,7 +24,7 @@ class Sparse:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        raise UnsupportedError(f"{name} of a sparse matrix cannot be imported; products and to_dense can")
+        raise UnsupportedError(f"{name} of a sparse matrix cannot be imported; products, sums and to_dense can")
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,6 +32,8 @@ class Sparse:
         if name in ("mm", "spmm", "matmul", "mv") and len(args) == 2 and not kwargs:
             a, b = args
             return a @ b if isinstance(a, Sparse) else (b.t() @ a.mT).mT
+        if name == "sum":
+            return Sparse.sum(*args, **kwargs or {})
         if name == "addmm":
             scales = kwargs or {}
             return scales.get("beta", 1) * args[0] + scales.get("alpha", 1) * (args[1] @ args[2])
@@ -39,7 +41,7 @@ class Sparse:
             x, weight, *bias = args
             product = (weight @ x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], weight.shape[0])
             return product if not bias or bias[0] is None else product + bias[0]
-        raise UnsupportedError(f"{name} of a sparse matrix cannot be imported; products and to_dense can")
+        raise UnsupportedError(f"{name} of a sparse matrix cannot be imported; products, sums and to_dense can")
 
     def __matmul__(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
@@ -58,6 +60,14 @@ class Sparse:
         return Sparse(self._rows, self._columns, self._entries * factor, self.shape, self.layout)
 
     __rmul__ = __mul__
+
+    def sum(self, dim: Any = None) -> Tensor:
+        """Dense, where eager's is sparse."""
+        axes = {axis % 2 for axis in ((0, 1) if dim is None else [dim] if isinstance(dim, int) else dim)}
+        if len(axes) == 2:
+            return self._entries.sum()
+        matrix = self if 1 in axes else self.t()
+        return matrix @ self._entries.new_ones(matrix.shape[1])
 
     def t(self) -> "Sparse":
         return Sparse(self._columns, self._rows, self._entries, self.shape[::-1], self.layout)

@@ -207,8 +207,11 @@ class TapeRecorder(ModelRecorder):
 
     def _note_tensor(self, tensor: torch.Tensor, node: Node, earlier: Node | None) -> None:
         if tensor.layout != torch.strided:
-            what = "a gradient" if autograd.step_being_differentiated() is not None else f"the result of {node.target}"
-            raise UnsupportedError(f"{what} is sparse, as no StableHLO tensor is; for an embedding, use sparse=False")
+            if autograd.step_being_differentiated() is None:
+                raise UnsupportedError(f"the result of {node.target} is sparse, as no StableHLO tensor is")
+            raise UnsupportedError(
+                "a gradient is sparse, as no StableHLO tensor is; for an embedding, use sparse=False"
+            )
         tracing.forget_value(tensor)
         self._born.setdefault(memory := storage.storage_identity(tensor), len(self.graph.nodes))
         self._varies.setdefault(memory, node.meta[VARIES])

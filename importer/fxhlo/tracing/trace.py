@@ -58,6 +58,7 @@ from fxhlo_maps.hlo.builder import Guard
 from fxhlo_maps.rules.control.paths import expect
 
 _MOST_ATTEMPTS = 500
+_DECOMPOSED_WRONGLY = [torch.ops.aten.multilabel_margin_loss_forward.default]  # it counts the targets' padding
 _FIXED_OUTPUTS = (type(None), int, float, complex, str, bytes, enum.Enum, type, torch.dtype, torch.device)
 
 
@@ -129,6 +130,10 @@ def capture(
                     and (late := LateState(model, error.changes))
                 ):
                     refusal = error
+                elif (
+                    isinstance(error, python_state.StateError) and dynamic_shapes and not (plan.fixes_sizes or trained)
+                ):
+                    plan.fixes_sizes, late, refusal = True, others.current().late, refusal or error
                 elif not plan.retreat():
                     if refusal:
                         raise refusal from None
@@ -200,6 +205,7 @@ class Trace:
         if self.is_training:
             kernels |= {op: kernel for op, kernel in products.KERNELS.items() if op not in detours}
         stack.enter_context(autograd.above_autograd(kernels))
+        stack.enter_context(autograd.with_own_formulas(_DECOMPOSED_WRONGLY))
         if any(parameter.is_cuda for parameter in self.model.parameters()):
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # a GPU's fused kernels save what only they can read
 
@@ -211,6 +217,8 @@ class Trace:
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         structure, fakes = self.call.structure, [*map(self.recorder.stand_in, self.call.sources)]
+        for fake in fakes if self.plan.fixes_sizes else ():
+            [*map(int, getattr(fake, "shape", ()))]
         for fake, example in zip(fakes, self._inputs.values()) if not self.is_training else ():
             if getattr(example, "requires_grad", False):
                 fake.requires_grad_()

@@ -5,15 +5,16 @@ mode. So the model itself runs here, on fake tensors, and eager's own autograd d
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fxhlo import python_state
+from fxhlo.adapters import autograd
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.storage import identity
-from fxhlo.capture import Captured, fidelity
+from fxhlo.capture import Captured, fidelity, lazy_layers
 from fxhlo.capture.shape_specs import with_general_sizes, with_small_sizes_fixed
 from fxhlo.options import Options
 from fxhlo.signature import objects
@@ -36,11 +37,11 @@ def capture_training(
     is_single: bool = False,
 ) -> Captured:
     """Its outputs are the loss and the gradients or, after the update by an `optimizer`, the loss alone."""
-    parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
-    trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
-    step = functools.partial(_differentiate, model, trained)
+    step = functools.partial(_differentiate, model, {*optimizer.parameters} if optimizer else None)
     if optimizer and optimizer.hooks:
-        if left_out := [name for name, x in model.named_parameters() if x.requires_grad and name not in parameters]:
+        if left_out := [
+            name for name, x in model.named_parameters() if x.requires_grad and name not in optimizer.parameters
+        ]:
             # Nothing clears its gradient in eager, so what a hook sees of it would grow from step to step.
             raise UnsupportedError(f"the optimiser has a step hook, and does not hold {left_out[0]}; freeze that")
         step = functools.partial(_with_hooks, model, optimizer, step)
@@ -65,6 +66,7 @@ def capture_step(
     is_single: bool = False,
 ) -> Captured:
     """`step` calls the model and differentiates it. For an `optimizer`, it gives the loss and the gradients."""
+    lazy_layers.initialise(model, model, example)
     parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
     fidelity.refuse_subclasses(model, example := objects.boxed(example))
 
@@ -92,21 +94,44 @@ def capture_step(
 
 
 def _differentiate(
-    model: torch.nn.Module, names: Sequence[str], /, *args: Any, **kwargs: Any
+    model: torch.nn.Module, names: Collection[str] | None, /, *args: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """The loss, and the gradient of each of these parameters that has one."""
-    parameters = dict(model.named_parameters())
-    trained = [parameters[name] for name in names]
+    """The loss, and the gradient of each parameter that has one: of these, or else of all."""
+    held = model.named_parameters()
+    trained = {name: x for name, x in held if x.requires_grad and (names is None or name in names)}
     python_state.require_known(output := model(*args, **kwargs))
     loss = _loss_in(output)
+    if any(each.grad is not None for each in trained.values()):
+        raise UnsupportedError("the model calls backward() itself, or sets a `.grad`; let it return the loss")
+    if names is None:  # the call may have made some
+        trained = {
+            name: trained.get(name, x) for name, x in model.named_parameters() if name in trained or x.requires_grad
+        }
     if not (trained and loss.requires_grad):
         raise UnsupportedError("the loss depends on no parameter that requires a gradient")
-    if any(each.grad is not None for each in trained):
-        raise UnsupportedError("the model calls backward() itself, or sets a `.grad`; let it return the loss")
-    with internals.without_autocast():
-        gradients = torch.autograd.grad(loss, trained, allow_unused=True)
-    found = {name: gradient for name, gradient in zip(names, gradients) if gradient is not None}
-    return loss, found
+    return loss, gradients_of([loss], trained)
+
+
+def gradients_of(
+    ends: Sequence[torch.Tensor], variables: Mapping[str, torch.Tensor], weights: Any = None
+) -> dict[str, torch.Tensor]:
+    """What `backward()` would add to each `.grad`, which stays as it is.
+
+    The backward pass of a reversible block or a checkpoint calls `backward()` itself, so it runs for every leaf.
+    """
+    reached = [leaf for step in autograd.steps_behind(ends) for leaf in autograd.leaves_after(step)]
+    leaves = [*{identity(x): x for x in (*variables.values(), *reached)}.values()]
+    before = [x.grad for x in leaves]
+    try:
+        for x in leaves:
+            x.grad = None
+        with internals.without_autocast(), autograd.allowing_reentrant_checkpoints():
+            direct = dict(zip(map(identity, leaves), torch.autograd.grad(ends, leaves, weights, allow_unused=True)))
+        parts = {name: [y for y in (direct[identity(x)], x.grad) if y is not None] for name, x in variables.items()}
+        return {name: functools.reduce(torch.add, each) for name, each in parts.items() if each}
+    finally:
+        for x, gradient in zip(leaves, before):
+            x.grad = gradient
 
 
 def _with_hooks(

@@ -159,3 +159,64 @@ class DelayLine(nn.Module):
 
 def test_state_that_only_the_second_call_sets(tmp_path):
     assert_one_module_serves(DelayLine(), [(torch.randn(3),) for _ in range(5)], tmp_path)
+
+
+def test_bytes_as_the_condition_of_where():
+    def chosen(x):
+        mask = (x > 0).byte()
+        return torch.where(mask, x, 2.0), x.where(mask, -x)
+
+    with pytest.warns(UserWarning, match="uint8"):
+        assert_matches_eager(chosen, (torch.randn(5),), (torch.randn(5),))
+
+
+def test_numpys_casts_histograms_and_means_of_lists():
+    def scores(x):
+        pixels = np.uint8(x.numpy() * 255)
+        counts = np.histogram(pixels.flatten(), range(0, 257, 64), density=True)[0]
+        return torch.from_numpy(counts), torch.tensor(np.mean([np.corrcoef(a, a * a)[0, 1] for a in x.numpy()]))
+
+    assert_matches_eager(scores, (torch.rand(2, 9),), (torch.rand(2, 9),))
+
+
+def test_ranges_of_a_dynamic_size(tmp_path):
+    def picked(x):
+        x = torch.cat([x[at : at + 8] * 2 for at in range(0, len(x), 8)])
+        x[range(len(x)), 0] = 1
+        return x[np.arange(x.shape[0]), x.argmax(1)], x[range(len(x) - 1, 0, -2)]
+
+    assert_one_module_serves(picked, [(torch.randn(n, 3),) for n in (5, 7, 4)], tmp_path, dynamic_shapes=[{0: "n"}])
+
+
+def test_the_data_of_packed_sequences_alone():
+    def packed(x, lengths):
+        return nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False).data.sum(1)
+
+    assert_matches_eager(packed, *[(torch.randn(4, 2, 3), torch.tensor(each)) for each in ([2, 4], [3, 1])])
+
+
+def test_sums_of_a_sparse_matrix():
+    def degrees(edges, weights):
+        matrix = torch.sparse_coo_tensor(edges, weights, (3, 4))
+        return *(torch.sparse.sum(matrix, axis).to_dense() for axis in (0, -1)), torch.sparse.sum(matrix)
+
+    assert_matches_eager(degrees, (torch.randint(3, (2, 7)), torch.randn(7)))
+
+
+def test_lazy_layers_get_their_weights_and_nothing_else():
+    model, x = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(2)), torch.randn(4, 5)
+    program = fxhlo.export(model, (x,))
+    assert model[1].num_batches_tracked == 0
+    torch.testing.assert_close(program(x), model(x))
+
+
+class Carried(nn.LSTM):
+    def __init__(self):
+        super().__init__(3, 2)
+
+    def forward(self, x):
+        return super().forward(x.view(len(x), 1, 3))[0]
+
+
+def test_our_own_tracer_keeps_the_length_of_a_recurrent_layer(tmp_path):
+    assert_one_module_serves(Carried(), [(torch.randn(n, 3),) for n in (5, 7)], tmp_path, dynamic_shapes=[{0: "n"}])
