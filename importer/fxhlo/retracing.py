@@ -108,6 +108,7 @@ class Traces:
             {name: store.slots[name].model_dtype for name in store.state if name not in registered},
             {name for name, gists in changes.left_out.items() if None in gists},
             changes.late and changes.late.holding(store.current),
+            changes.need_our_tracer,
         )
         with beside(known):
             captured = capture()
@@ -150,6 +151,7 @@ class _Changes:
     def __init__(self) -> None:
         self.left_out: dict[str, set[str | None]] = {}
         self.late: LateState | None = None
+        self.need_our_tracer = False
         self._carried: set[str] = set()
         self._caches: dict[str, tuple[int, ...]] = {}
 
@@ -159,6 +161,7 @@ class _Changes:
         for name, gist in captured.left_out.items():
             self.left_out.setdefault(name, set()).add(gist)
         self.late, self._caches = captured.late_state, captured.caches | self._caches
+        self.need_our_tracer |= captured.is_from_our_tracer
         self._carried |= captured.carried | {each.name for each in captured.sources if each.name in (self.late or ())}
         return self._count() > before
 

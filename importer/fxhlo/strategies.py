@@ -49,7 +49,7 @@ def capture_model(model: Any, args: Any, kwargs: Any, shapes: Any, options: Opti
 
 def _capture_generally(model: Any, example: Any, shapes: Any, options: Options) -> Captured:
     with contextlib.suppress(UnsupportedError):  # our tracer says more shortly what is wrong, if anything is
-        captured = None if others.current().late else _export(model, example, shapes)[0]
+        captured = None if others.current().need_our_tracer else _export(model, example, shapes)[0]
         if captured and not (_has_shapes_from_bodies(captured) or _has_sparse_tensors(captured)):
             return captured
     return _trace(model, example, shapes, options, Plan())

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
-from tools.bench import bounds, calls, families, report, single_ops, whole_models
+from tools.bench import bounds, calls, families, report, single_ops, verdict, whole_models
 from tools.bench.contenders import IMPORTERS
 from tools.bench.measuring import Figures, own_process
 from tools.bench.models import MODELS
@@ -24,6 +24,7 @@ _SECTIONS = {
     "overhead": calls.measure_overhead,
     "families": families.measure_families,
     "ops": single_ops.measure_ops,
+    "verdict": verdict.measure_verdict,
 }
 
 

@@ -10,7 +10,7 @@ from tools.bench.measuring import Figures, interleaved, per_call, timed, verify
 
 import fxhlo
 
-_ROUNDS, _LENGTHS, _BOUNDS = 21, range(8, 128, 4), [32, 64, 128]
+_ROUNDS, _LENGTHS, _BOUNDS = 11, range(8, 128, 4), [32, 64, 128]
 
 
 def _dynamic(model: torch.nn.Module, x: torch.Tensor, **axes: int) -> fxhlo.Program:

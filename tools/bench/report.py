@@ -103,7 +103,18 @@ def tables(figures: Figures) -> Iterator[str]:
             [name, *(" / ".join(f"{ratio:.2f}" for ratio in ratios) for ratios in each.values())]
             for name, each in figures["ops"].items()
         ]
-        yield _table(["Speed-up at the 20th / 50th / 80th percentile", "over eager", "over the naive lowering"], rows)
+        yield _table(
+            [
+                "Speed-up at the 20th / 50th / 80th percentile",
+                "over eager",
+                "XLA's part alone over eager",
+                "over the naive lowering",
+            ],
+            rows,
+        )
+    if "verdict" in figures:
+        rows = [[name, *each.values(), each["release"] / each["fxhlo"]] for name, each in figures["verdict"].items()]
+        yield _table(["`fxhlo check` of SmolLM2, s", "fxhlo", "release 0.1.0", "times sooner"], rows)
 
 
 def draw(models: Figures, path: Path) -> None:

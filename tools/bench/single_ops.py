@@ -81,8 +81,12 @@ CASES = {
 
 
 def _times(case: Case, inputs: tuple[Tensor, ...]) -> dict[str, float]:
-    calls = {
-        "fxhlo": functools.partial(fxhlo.export(case.function, inputs), *inputs),
+    program = fxhlo.export(case.function, inputs)
+    device = program._runtime.backend
+    executable, arrays = device.executable(program._runtime.static_call(inputs, {})[0]), [*map(device.put, inputs)]
+    calls: dict[str, Callable[[], Any]] = {
+        "fxhlo": functools.partial(program, *inputs),
+        "XLA": lambda: device.wait(executable(arrays)[0]),
         "naive": functools.partial(fxhlo.export(case.naive, inputs), *inputs),
         "eager": functools.partial(case.function, *inputs),
     }
@@ -100,7 +104,7 @@ def measure_ops(call: argparse.Namespace) -> Figures:
     for name, case in CASES.items():
         times = [_times(case, tuple(x.to(call.device) for x in inputs)) for inputs in case.inputs()]
         figures[name] = {
-            other: np.percentile([each[other] / each["fxhlo"] for each in times], [20, 50, 80]).tolist()
-            for other in ("eager", "naive")
+            f"{ours} over {other}": np.percentile([each[other] / each[ours] for each in times], [20, 50, 80]).tolist()
+            for ours, other in (("fxhlo", "eager"), ("XLA", "eager"), ("fxhlo", "naive"))
         }
     return figures

@@ -13,7 +13,7 @@ from tools.bench.measuring import Figures, interleaved, own_process, per_call, t
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-_ROUNDS = 45  # with 15, a shared machine moved one model's ratio by a quarter between runs
+_ROUNDS = 25  # with 15, a shared machine moved one model's ratio by a quarter between runs
 _kept: dict[str, Any] = {}  # in a worker: its model, its input and its function
 
 

@@ -64,6 +64,7 @@ class Captured:
     # Whether the graph has a node for a `contiguous()` that had nothing to do. Torch's own tracers leave none.
     shows_contiguous: bool = False
     holders: dict[str, str] = field(default_factory=dict)  # see `merge_tied_weights`
+    is_from_our_tracer: bool = False
     is_partial: bool = False  # whether the model has paths that the graph lacks
     assigns: bool = False  # whether the model changes anything in Python, which another of its methods could read
     assigned_numbers: dict[str, torch.dtype] = field(default_factory=dict)  # those changes that could have been state

@@ -26,6 +26,7 @@ from fxhlo.checking.trial import Key, Subject, Trial, result_positions
 from fxhlo.lowering.diagnostics import describe
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
+from fxhlo.python_state.others import Others, beside
 from fxhlo.runtime import Runtime, variants
 from fxhlo.signature.signature import RANDOM_STATE
 from fxhlo.signature.structure import output_leaves
@@ -76,10 +77,9 @@ def check(
                     checker.notes.append(
                         f"The module did not hold for call {index + 1}, so the model was traced again."
                     )
-                    checker.use(
-                        capture_again(model, *checker.signature.structure.as_example(*call), dynamic_shapes, settings),
-                        settings,
-                    )
+                    example = checker.signature.structure.as_example(*call)
+                    with beside(Others(need_our_tracer=captured.is_from_our_tracer)):
+                        checker.use(capture_again(model, *example, dynamic_shapes, settings), settings)
                     stack.enter_context(eager.restoring_values(checker.watched))
             if not checker.run(index, *call, every_node):
                 break

@@ -12,6 +12,7 @@ class Others(NamedTuple):
     carried: Mapping[str, torch.dtype] = {}  # state of theirs, and so of this trace whatever it does
     dropped: Collection[str] = ()  # what they change and do not keep, so that this trace must not depend on it
     late: Any = None  # their `LateState`
+    need_our_tracer: bool = False  # so that `torch.export` would only fail again
 
 
 _current = contextvars.ContextVar("others", default=Others())  # noqa: B039, it never changes

@@ -266,6 +266,7 @@ class Trace:
             self._facts(),
             model=self.model,
             shows_contiguous=True,
+            is_from_our_tracer=True,
             is_partial=any(node.args[2].startswith(UNTRACED) for node in checks),
         )
 
