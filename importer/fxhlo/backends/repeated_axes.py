@@ -35,7 +35,7 @@ def keep_from_reductions(module: Any) -> None:
 
 
 def _computed(x: Value) -> Value:
-    """The same value, by an op that YNNPACK does not take. XLA drops a barrier before it hands ops over."""
+    """The same value, by an op that YNNPACK does not take. Under JAX's options, XLA drops a barrier too early."""
     if x.dtype.is_floating_point:
         return hlo.select(hlo.is_nan(x), math.nan, x)
     return hlo.select(x == 0, 0, x) if hlo.is_integer(x.dtype) else x
