@@ -201,6 +201,12 @@ def producer(handle: Any) -> Any:
     return None if isinstance(owner := handle.owner, ir.Block) else owner.operation
 
 
+def made_by(handle: Any, *names: str) -> Any:
+    """The op that gives a value, if it has one of these names, such as "reshape"."""
+    source = producer(handle)
+    return source if source is not None and source.name.removeprefix("stablehlo.") in names else None
+
+
 def constant_values(handle: Any) -> np.ndarray | None:
     """The elements of a constant, less their repetitions by broadcasting, or None for any other value."""
     while (source := producer(handle)) and source.name.endswith(("broadcast_in_dim", "reshape")):

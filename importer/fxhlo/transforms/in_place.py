@@ -3,16 +3,16 @@
 from typing import Any
 
 from fxhlo.transforms import checks, editing, modules
-from fxhlo.transforms.editing import producer, value
+from fxhlo.transforms.editing import made_by, producer, value
 from fxhlo_maps import hlo
 from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.hlo.builder import Region, array_attribute, emit, emit_many, run_passes
 
-_WRITE = "stablehlo.dynamic_update_slice"
+_WRITE = "dynamic_update_slice"
 
 
 def keep_in_place(module: Any) -> None:
-    if not modules.operations_in(module.operation, _WRITE):
+    if not modules.operations_in(module.operation, f"stablehlo.{_WRITE}"):
         return
     editing.rewrite(module, {"dynamic_update_slice": _one_write})
     run_passes(module, "trivial-dce")
@@ -23,21 +23,16 @@ def keep_in_place(module: Any) -> None:
     editing.rewrite(module, {"dynamic_update_slice": _as_scatter})
 
 
-def _made_by(handle: Any, *names: str) -> Any:
-    source = producer(handle)
-    return source if source is not None and source.name in names else None
-
-
 def _less_unit_axes(handle: Any) -> Any:
     """What was reshaped to this value, if that only added or dropped axes of size 1."""
-    source = _made_by(handle, "stablehlo.reshape")
+    source = made_by(handle, "reshape")
     is_alike = source and len({tuple(n for n in x.type.shape if n != 1) for x in (handle, source.operands[0])}) == 1
     return _less_unit_axes(source.operands[0]) if is_alike else handle
 
 
 def _one_write(outer: Any, x: Value, window: Value, *starts: Value) -> Value | None:
     """`x[a, :, b] = y` takes `x[a]` out, writes to that, and puts it back."""
-    inner = _made_by(_less_unit_axes(window.handle), _WRITE)
+    inner = made_by(_less_unit_axes(window.handle), _WRITE)
     if inner is None or not x.handle.type.has_static_shape or not inner.operands[1].type.has_static_shape:
         return None
     if not window.handle.type.has_static_shape or not _is_window(_less_unit_axes(inner.operands[0]), outer):
@@ -61,7 +56,7 @@ def _clamped(start: Value, most: int) -> Value:
 def _is_window(handle: Any, write: Any) -> bool:
     """Whether this value is what that write replaces."""
     x, window, *starts = write.operands
-    source = _made_by(handle, "stablehlo.slice", "stablehlo.dynamic_slice")
+    source = made_by(handle, "slice", "dynamic_slice")
     if source is None or source.operands[0] != x or handle.type != window.type:
         return False
     if source.name == "stablehlo.slice":
@@ -80,14 +75,14 @@ def _choose_windows(result: Any) -> None:
     Each write then takes the new window or the old one. Only a call that fails can tell the difference, from its
     outputs, which count for nothing.
     """
-    choice = _made_by(result, "stablehlo.select")
+    choice = made_by(result, "select")
     if choice is None:
         return
     ok, new, old = choice.operands
-    if spread := _made_by(ok, "stablehlo.broadcast_in_dim"):
+    if spread := made_by(ok, "broadcast_in_dim"):
         ok = spread.operands[0]
     writes, written = [], new
-    while written != old and (write := _made_by(written, _WRITE)):
+    while written != old and (write := made_by(written, _WRITE)):
         writes.append(write)
         written = write.operands[0]
     is_static = all(x.type.has_static_shape for write in writes for x in write.operands)
@@ -103,7 +98,7 @@ def _choose_windows(result: Any) -> None:
 
 
 def _is_status_test(ok: Any) -> bool:
-    test = _made_by(ok, "stablehlo.compare")
+    test = made_by(ok, "compare")
     if test is None or "EQ" not in str(test.attributes["comparison_direction"]) or ok.type.rank:
         return False
     status = list(modules.terminator(test.parent.regions[0]).operands)[-1]
@@ -147,6 +142,6 @@ def _as_scatter(write: Any, x: Value, window: Value, *starts: Value) -> Value | 
 
 
 def _is_written_argument(handle: Any) -> bool:
-    while write := _made_by(handle, _WRITE, "stablehlo.scatter"):
+    while write := made_by(handle, _WRITE, "scatter"):
         handle = write.operands[0]
     return producer(handle) is None and handle.owner.owner.operation.name == "func.func"

@@ -63,17 +63,21 @@ def refine(module: Any) -> None:
 
 
 def _run_passes(module: Any) -> None:
-    """One run can leave a loop dynamic whose operands it has made static, as it does after a branch."""
+    """One run can leave an op dynamic whose operands it has made static: a loop after a branch, or a pad of a pad."""
     run_passes(module, _PASSES)
     before = None
-    while (left := _lagging_loops(module)) and left != before:
+    while (left := _lagging(module)) and left != before:
         run_passes(module, _PASSES)
         before = left
 
 
-def _lagging_loops(module: Any) -> list[Any]:
-    loops = operations_in(module.operation, "stablehlo.while")
-    return [each for each in loops if any(a.type != b.type for a, b in zip(each.operands, each.results))]
+def _lagging(module: Any) -> list[Any]:
+    def lags(op: Any) -> bool:
+        if op.name == "stablehlo.while":
+            return any(a.type != b.type for a, b in zip(op.operands, op.results))
+        return op.name == "stablehlo.pad" and op.operands[0].type.has_static_shape > op.result.type.has_static_shape
+
+    return [*filter(lags, operations_in(module.operation))]
 
 
 def _functions(module: Any) -> dict[str, Any]:

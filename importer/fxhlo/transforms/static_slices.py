@@ -9,6 +9,7 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from fxhlo.transforms.editing import made_by
 from fxhlo_maps.hlo.builder import run_passes
 
 # The start, the limit and the stride along each axis.
@@ -63,23 +64,19 @@ def _gathered(gather: Any) -> Bounds | None:
 def _spacing(positions: Any) -> tuple[int, int] | None:
     """The start and the stride, if the positions are `iota * stride + start`. Folding drops `* 1` and `+ 0`."""
     start, stride = 0, 1
-    if total := _made_by(positions, "add"):
+    if total := made_by(positions, "add"):
         positions, start = total.operands[0], _splat(total.operands[1])
-    if product := _made_by(positions, "multiply"):
+    if product := made_by(positions, "multiply"):
         positions, stride = product.operands[0], _splat(product.operands[1])
-    is_spaced = _made_by(positions, "iota") and start is not None and stride is not None
+    is_spaced = made_by(positions, "iota") and start is not None and stride is not None
     return (start, stride) if is_spaced else None
 
 
 def _splat(value: Any) -> Any:
-    if spread := _made_by(value, "broadcast_in_dim"):
+    if spread := made_by(value, "broadcast_in_dim"):
         value = spread.operands[0]
-    constant = _made_by(value, "constant")
+    constant = made_by(value, "constant")
     return constant.attributes["value"][0] if constant and constant.attributes["value"].is_splat else None
-
-
-def _made_by(value: Any, name: str) -> Any:
-    return value.owner if getattr(value.owner, "name", "") == f"stablehlo.{name}" else None
 
 
 _READERS = {"stablehlo.pad": _cropped, "stablehlo.gather": _gathered}
