@@ -44,7 +44,7 @@ LENGTHS = {
     r"(max_position_embeddings|n_positions|n_ctx|max_seq_len)": 2048,
     r"sliding_window(_size)?|attention_window|(mamba_)?chunk_size|attention_chunk_size|index_topk": 8,
     r"max_source_positions": 48,
-    r"num_queries": 10,
+    r"num_queries|max_text_length": 10,
     r"resolution|canvas_length": 32,
     r"context_length": 128,
     r"H_cycles|L_cycles": 1,

@@ -32,7 +32,8 @@ def test_a_type_gets_all_its_inputs(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "mode"),
     [("qwen2_audio", STATIC), ("siglip2_vision_model", STATIC), ("gptj", DYNAMIC)]
-    + [pytest.param(name, STATIC, marks=pytest.mark.slow) for name in ("longformer", "qwen2_5_vl", "gemma3")],
+    + [pytest.param(name, STATIC, marks=pytest.mark.slow) for name in ("longformer", "qwen2_5_vl", "gemma3")]
+    + [pytest.param("qwen3_5", DYNAMIC, marks=pytest.mark.slow)],
 )
 def test_a_saved_type_passes(name, mode, tmp_path):
     with compiling_quickly():
