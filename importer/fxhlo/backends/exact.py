@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxhlo.backends import repeated_axes, subnormals
+from fxhlo.backends import large_reductions, repeated_axes, subnormals
 from fxhlo.transforms import editing, quantized_types
 from fxhlo.transforms.editing import op_names
 from fxhlo.transforms.modules import operations_in
@@ -32,6 +32,8 @@ def prepare(module: Any, platform: str, *, has_simplifier: bool = False) -> None
     round_products(module)
     if platform == "cpu":
         repeated_axes.keep_from_reductions(module)
+    if has_simplifier and platform == "cpu":  # our own runtime does this last, after its faster forms
+        large_reductions.keep_exact(module)
     if has_simplifier:
         hide_operands(module)
     else:

@@ -12,7 +12,7 @@ from jax.extend import backend
 from torch.utils.dlpack import from_dlpack
 
 from fxhlo.adapters import storage, xla
-from fxhlo.backends import exact, forms
+from fxhlo.backends import exact, forms, large_reductions
 from fxhlo.backends.compilation_cache import CompilationCache
 from fxhlo.backends.protocol import HOST, Backend, Executable, is_row_major
 from fxhlo.transforms import in_place, modules, quantized_types, serializing
@@ -96,6 +96,8 @@ class Pjrt(Backend):
         exact.prepare(module, "cuda" if self._is_cuda else self.device.platform)
         if self._takes_faster_forms:
             forms.after_rounding(module)
+        if self.device.platform == "cpu":
+            large_reductions.keep_exact(module)
 
     def compile(self, module: Any) -> Executable:
         return xla.Executable(self._load(module))

@@ -29,12 +29,12 @@ def keep_from_reductions(module: Any) -> None:
                 and any(op.operands[0].type.shape[at] != 1 for at in axes)
             ):
                 with editing.before(op):
-                    op.operands[0] = _computed(editing.value(op.operands[0])).handle
+                    op.operands[0] = computed(editing.value(op.operands[0])).handle
             elif axes := _repeated(op, given):
                 repeated[op.result] = axes
 
 
-def _computed(x: Value) -> Value:
+def computed(x: Value) -> Value:
     """The same value, by an op that YNNPACK does not take. Under JAX's options, XLA drops a barrier too early."""
     if x.dtype.is_floating_point:
         return hlo.select(hlo.is_nan(x), math.nan, x)

@@ -291,3 +291,21 @@ def test_a_sum_along_a_broadcast_is_not_left_to_racing_threads():
         assert not re.search(
             r"(?s)f32\[2,[^\n]* broadcast\(.* reduce\(", compiled.partition(f"{name} (")[2].partition("\n}")[0]
         )
+
+
+LARGE_REDUCTIONS = {
+    "maximum": lambda x: (x.max(), x.amax(0), x.amin(1), x.norm(torch.inf, 1)),
+    "pooling": lambda x: torch.nn.functional.max_pool1d(x[None], 8),
+    "before a sum": lambda x: (x.relu().sum(1), x.clamp(0, 1).mean(1), torch.minimum(x, x.flip(0)).sum(1)),
+    "after a sum": lambda x: (x - x.sum(1, keepdim=True)).relu(),
+    "a round trip": lambda x: (x + 1000).bfloat16().float().sum(1),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_REDUCTIONS)
+def test_a_large_reduction_keeps_nan_and_rounding(name):
+    function, x = LARGE_REDUCTIONS[name], torch.randn(16, 512)
+    x[3, 40] = torch.nan
+    program = fxhlo.export(function, (x,))
+    for each in (program, through_jax(program)):
+        assert_same(each(x), function(x), rtol=1e-5, atol=1e-4)
