@@ -16,8 +16,9 @@ from fxhlo.capture import Captured, exporting
 from fxhlo.capture.shape_specs import with_general_sizes
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
+from fxhlo.python_state.gists import Gists
 from fxhlo.python_state.others import Others, beside
-from fxhlo.python_state.snapshot import Snapshot
+from fxhlo.python_state.snapshot import Slot, Snapshot
 from fxhlo.runtime import Runtime
 from fxhlo.runtime.inputs import Binder
 from fxhlo.signature import Role, objects
@@ -26,7 +27,12 @@ from fxhlo.tracing.late_state import LateState
 from fxhlo_maps.errors import Error, InputError, UnsupportedError, UntracedError
 
 _TRACES_KEPT = 32
-_CAPTURES = (strategies.capture_model, strategies.capture_small_sizes, strategies.capture_one_path)
+_CAPTURES = (
+    strategies.capture_model,
+    strategies.capture_small_sizes,
+    strategies.capture_one_path,
+    strategies.capture_known_sizes,
+)
 _numbers = itertools.count(1)  # of all programs, since several may share a store
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -106,7 +112,7 @@ class Traces:
         registered = dict([*owner.named_parameters(), *owner.named_buffers()]) if owner is not None else {}
         known = Others(
             {name: store.slots[name].model_dtype for name in store.state if name not in registered},
-            {name for name, gists in changes.left_out.items() if None in gists},
+            {name: changes.slots[name] for name, gists in changes.left_out.items() if None in gists},
             changes.late and changes.late.holding(store.current),
             changes.need_our_tracer,
         )
@@ -114,11 +120,17 @@ class Traces:
             captured = capture()
         changes.require_the_same_caches(captured)
         # A trace shows that its results do not depend on what its own first call changes, and on nothing else.
-        doubtful = {name for name, gists in changes.left_out.items() if gists != {captured.left_out.get(name)}}
-        if doubtful <= {*known.dropped}:
-            return captured
-        with beside(known._replace(dropped={*known.dropped, *doubtful})):
-            return replace(capture(), left_out=captured.left_out)
+        own = {name: {gist} for name, (_, gist) in captured.left_out.items()}
+        doubtful = {
+            name: changes.slots[name]
+            for name, gists in changes.left_out.items()
+            if gists != own.get(name) and changes.is_unset(name)
+        }
+        if names := doubtful.keys() - known.dropped.keys():
+            with beside(known._replace(dropped={**known.dropped, **doubtful})):
+                if Gists(capture()).whole != Gists(captured).whole:  # as after a `hasattr`
+                    raise UnsupportedError(f"the results depend on whether a call on another path has set {min(names)}")
+        return captured
 
     @contextlib.contextmanager
     def _with_the_programs_state(self) -> Iterator[set[str]]:
@@ -130,7 +142,7 @@ class Traces:
                 if name in slots:
                     slots[name].put(_like(slots[name].value, store.current(name)))
                 elif store.slots[name].is_weight and name not in (self._changes.late or ()):
-                    raise UnsupportedError(f"{name} is state that the model no longer has")
+                    raise UnsupportedError(f"{name} is state that the model does not hold itself; set it in __init__")
             with torch.set_grad_enabled(self._has_gradients), torch.random.fork_rng(devices=[]):
                 yield set(slots)
 
@@ -150,20 +162,28 @@ class _Changes:
 
     def __init__(self) -> None:
         self.left_out: dict[str, set[str | None]] = {}
+        self.slots: dict[str, Slot] = {}  # of those
         self.late: LateState | None = None
         self.need_our_tracer = False
+        self._held: dict[str, Any] = {}  # by the model itself, in each of those slots
         self._carried: set[str] = set()
         self._caches: dict[str, tuple[int, ...]] = {}
 
     def add(self, captured: Captured) -> bool:
         """Whether it changes more."""
         before = self._count()
-        for name, gist in captured.left_out.items():
+        for name, (slot, gist) in captured.left_out.items():
+            self.slots[name] = slot
+            self._held.setdefault(name, _held_in(slot))
             self.left_out.setdefault(name, set()).add(gist)
         self.late, self._caches = captured.late_state, captured.caches | self._caches
         self.need_our_tracer |= captured.is_from_our_tracer
         self._carried |= captured.carried | {each.name for each in captured.sources if each.name in (self.late or ())}
         return self._count() > before
+
+    def is_unset(self, name: str) -> bool:
+        """Not once eager has run the model and set it, since then a trace sees it."""
+        return _held_in(self.slots[name]) is self._held[name]
 
     def _count(self) -> int:
         return len(self._carried) + sum(min(len(gists), 2) for gists in self.left_out.values())
@@ -184,6 +204,10 @@ def declared_calls(model: Any, example: Call, dynamic_shapes: Any) -> Binder:
         general = with_general_sizes(model, objects.boxed(example), dynamic_shapes)
         idle = exporting.capture_call(getattr(model, "forward", model), general[0], general[1], dynamic_shapes)
         return import_captured(idle, Options()).bind
+
+
+def _held_in(slot: Slot) -> Any:
+    return slot.holder.read().get(slot.key)
 
 
 def _hollow(tensor: torch.Tensor) -> torch.Tensor:

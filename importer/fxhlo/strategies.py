@@ -86,6 +86,12 @@ def capture_one_path(model: Any, args: Any, kwargs: Any, shapes: Any, options: O
     return _trace(model, example, with_small_sizes_fixed(model, example, shapes), options, Plan(is_single=True))
 
 
+def capture_known_sizes(model: Any, args: Any, kwargs: Any, shapes: Any, options: Options) -> Captured:
+    """So are the sizes that come from data. Torch takes two that are broadcast for equal, though one may be 1."""
+    example, plan = _example(model, args, kwargs), Plan(is_single=True, knows_sizes=True)
+    return _trace(model, example, with_small_sizes_fixed(model, example, shapes), options, plan)
+
+
 def exported_program(model: Any, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
     """Torch's own program, for tools other than ours."""
     return _export(model, _example(model, args, kwargs), shapes)[1]
@@ -97,7 +103,9 @@ def _example(model: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(model, type) or not callable(model):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise TypeError(f"expected a torch.nn.Module or a function, not {given}")
-    lazy_layers.initialise(model, python_state.owner_of(model), as_call(args, kwargs))
+    lazy_layers.initialise(
+        model, python_state.owner_of(model), as_call(args, kwargs), lambda: python_state.unchanged(model)
+    )
     example = exporting.distinct(objects.boxed(as_call(args, kwargs)))
     fidelity.refuse_subclasses(python_state.owner_of(model), example)
     return example

@@ -281,3 +281,42 @@ def test_a_cache_whose_keys_are_sizes():
 
     with pytest.warns(UserWarning, match="needs the dynamic size batch"):
         assert_matches_eager(shifted, *BATCHES, dynamic_shapes=BATCH)
+
+
+class FirstCall(nn.Module):
+    def __init__(self, remember):
+        super().__init__()
+        self.remember, self.table, self.entries = remember, None, {}
+
+    def forward(self, x):
+        return by_rows(x) * self.remember(self, sum(1 for _ in x))
+
+
+def a_table_of_the_first_size(model, n):
+    model.table = torch.full((3,), 1 / n) if model.table is None else model.table
+    return model.table
+
+
+def an_attribute_of_one_size(model, n):
+    if n == 4:
+        model.has_seen = True
+    return 1 + hasattr(model, "has_seen")
+
+
+@pytest.mark.filterwarnings("ignore:the model needs the dynamic size")
+@pytest.mark.parametrize(
+    "remember", [a_table_of_the_first_size, an_attribute_of_one_size, lambda model, n: model.entries.setdefault("n", n)]
+)
+def test_a_trace_may_not_miss_what_the_first_call_has_set(remember):
+    program = assert_matches_eager(FirstCall(remember), BATCHES[0], dynamic_shapes=BATCH)
+    with pytest.raises(fxhlo.InputError, match="another path"):
+        program(*BATCHES[1])
+
+
+def test_a_size_from_data_that_is_broadcast():
+    def scaled(x, rows, factors):
+        return x[rows] * x[factors]
+
+    x, two, one = torch.randn(3), torch.tensor([True, False, True]), torch.tensor([False, True, False])
+    assert_matches_eager(scaled, (x, two, two), (x, two, one))
+    assert fxhlo.check(scaled, (x, two, one)).ok

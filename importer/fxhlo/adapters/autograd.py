@@ -14,7 +14,6 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
-from fxhlo.adapters.patching import intercepted
 from fxhlo.adapters.torch_internals import ShapeSandbox, pytree
 from fxhlo_maps.schemas import Op
 
@@ -83,11 +82,6 @@ def with_own_formulas(ops: Iterable[Op]) -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
-def allowing_reentrant_checkpoints() -> contextlib.AbstractContextManager[None]:
-    """They refuse `autograd.grad`, since they leave their parameters' gradients in `.grad`."""
-    return intercepted(torch.autograd, "_is_checkpoint_valid", lambda _: True)
-
-
 def below_autograd() -> contextlib.AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
 
@@ -132,6 +126,11 @@ def steps_behind(outputs: Any) -> dict[Any, int]:
             found[step] = step._sequence_nr()
             waiting += [following for following, _ in step.next_functions]
     return found
+
+
+def is_users_function(step: Any) -> bool:
+    """Whether it is the backward pass of a `torch.autograd.Function` that is not ours."""
+    return not getattr(getattr(step, "_forward_cls", None), "__module__", "fxhlo.").startswith("fxhlo.")
 
 
 def leaves_after(step: Any) -> list[torch.Tensor]:

@@ -69,8 +69,8 @@ class Captured:
     assigns: bool = False  # whether the model changes anything in Python, which another of its methods could read
     assigned_numbers: dict[str, torch.dtype] = field(default_factory=dict)  # those changes that could have been state
     carried: set[str] = field(default_factory=set)  # the changes that have become state
-    # The other changes. One that only a first call makes has the gist of its new value.
-    left_out: dict[str, str | None] = field(default_factory=dict)
+    # The other changes. Each has its slot and, if only a first call makes it, the gist of its new value.
+    left_out: dict[str, tuple[Any, str | None]] = field(default_factory=dict)
     late_state: Any = None  # see `tracing.late_state`
     # The example's shape of each tensor that a first call makes and later ones keep. The graph makes it in every call.
     caches: dict[str, tuple[int, ...]] = field(default_factory=dict)

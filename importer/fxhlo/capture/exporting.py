@@ -17,6 +17,7 @@ from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import fidelity, graphs, locations, results
 from fxhlo.capture.decisions import Decisions
 from fxhlo.capture.shape_specs import ShapeSpecs, idle_module, naming_keywords
+from fxhlo_maps import schemas
 from fxhlo_maps.errors import UnsupportedError
 from fxhlo_maps.hlo import sizes
 
@@ -64,6 +65,7 @@ def export(
             exported = torch.export.export(module, args, kwargs, dynamic_shapes=specs.for_torch() if specs else shapes)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot capture the model: {type(error).__name__}: {error}") from error
+    _erase_failed_ops(exported.graph)
     locations.name_modules_in_bodies(exported.graph_module, module)
     captured = capture.from_exported(exported)
     captured.facts.decisions, captured.shows_contiguous = decisions.taken(), True
@@ -73,6 +75,13 @@ def export(
         if (linear := sizes.as_linear(size)) and size == linear.symbol:
             captured.facts.names.setdefault(size, name)
     return captured, exported
+
+
+def _erase_failed_ops(graph: torch.fx.Graph) -> None:
+    """Torch records an op before it runs it, and the model may have caught its error."""
+    for node in [node for node in graph.nodes if node.meta.get("val") is None and not node.users]:
+        if schemas.has_schema(node.target) and schemas.returns_view(node.target):
+            graph.erase_node(node)
 
 
 def name_from_owner(captured: capture.Captured) -> None:

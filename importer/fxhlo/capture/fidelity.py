@@ -26,10 +26,12 @@ aten = torch.ops.aten
 
 @contextlib.contextmanager
 def as_in_eager() -> Iterator[None]:
-    with (
+    changes = (
         transformer_layers.as_in_eager(),
         general_forms.keeping_sizes(),
         intercepted(internals.FakeTensor, "contiguous", _contiguous),
+        intercepted(internals.FakeTensor, "view", _view),
+        *(intercepted(internals.FakeTensor, name, _refuse_callback) for name in ("apply_", "map_", "map2_")),
         intercepted(torch, "einsum", _einsum),
         intercepted(torch.nn.Module, "to", functools.partial(_converted, "to")),
         intercepted(torch.nn.Module, "float", functools.partial(_converted, "float")),
@@ -37,8 +39,25 @@ def as_in_eager() -> Iterator[None]:
         intercepted(torch.SymFloat, "__eq__", functools.partial(_with_itself, operator.eq)),
         intercepted(torch.SymBool, "__eq__", functools.partial(_with_a_flag, True)),
         intercepted(torch.SymBool, "__ne__", functools.partial(_with_a_flag, False)),
-    ):
+        intercepted(torch.autograd.profiler.record_function, "__enter__", lambda _, scope: scope),
+        intercepted(torch.autograd.profiler.record_function, "__exit__", lambda *_: None),
+    )
+    with contextlib.ExitStack() as undo:
+        for change in changes:
+            undo.enter_context(change)
         yield
+
+
+def _view(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A model may catch eager's kind of error."""
+    try:
+        return original(*args, **kwargs)
+    except ValueError as error:
+        raise RuntimeError(*error.args) from error
+
+
+def _refuse_callback(original: Callable[..., Any], *args: Any) -> NoReturn:
+    raise UnsupportedError(f"{original.__name__} calls Python on each element; use functions of torch")
 
 
 def _converted(name: str, original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,8 @@ class ShapeSpecs:
         bound = signature.bind(*positions, **keywords).arguments
         starred = next((name for name in bound if signature.parameters[name].kind is Parameter.VAR_KEYWORD), "")
         self._positions = {name: nest for name, nest in bound.items() if name != starred} | bound.get(starred, {})
-        self._specs = _by_parameter(bound, starred, specs)
+        gathered = next((name for name in bound if signature.parameters[name].kind is Parameter.VAR_POSITIONAL), "")
+        self._specs = _by_parameter(bound, gathered, starred, specs)
         if isinstance(self._specs, dict):
             self._specs = {name: _for_boxes(self._positions.get(name), spec) for name, spec in self._specs.items()}
 
@@ -156,9 +157,13 @@ def dynamic_axes(traced: Any) -> Any:
     return Dim.AUTO if isinstance(traced, torch.SymInt) else None
 
 
-def _by_parameter(bound: Mapping[str, Any], starred: str, dynamic_shapes: Any) -> Any:
+def _by_parameter(bound: Mapping[str, Any], gathered: str, starred: str, dynamic_shapes: Any) -> Any:
     """By name, with an entry for each keyword that `**kwargs` takes. Torch reads a list in two different orders."""
     if not isinstance(dynamic_shapes, dict):
+        if (count := len(bound.get(gathered, ()))) and len(dynamic_shapes) == len(bound) - 1 + count > len(bound):
+            # One for each argument of the call, though `*inputs` takes several.
+            first, flat = [*bound].index(gathered), [*dynamic_shapes]
+            dynamic_shapes = [*flat[:first], tuple(flat[first : first + count]), *flat[first + count :]]
         spread = [*(name for name in bound if name != starred), *bound.get(starred, ())]
         last = dynamic_shapes[-1]
         is_nested = len(dynamic_shapes) == len(bound) and (

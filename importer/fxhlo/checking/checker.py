@@ -30,13 +30,14 @@ from fxhlo.python_state.others import Others, beside
 from fxhlo.runtime import Runtime, variants
 from fxhlo.signature.signature import RANDOM_STATE
 from fxhlo.signature.structure import output_leaves
-from fxhlo.strategies import capture_model, capture_one_path
+from fxhlo.strategies import capture_known_sizes, capture_model, capture_one_path
 from fxhlo.transforms import modules
 from fxhlo_maps.errors import Error, UntracedError
 from fxhlo_maps.hlo import sizes
 
 _LARGEST_WATCHED_BUFFER = 2**20
 _CALLS_AHEAD = 8
+_CAPTURES = capture_model, capture_one_path, capture_known_sizes  # for the example, the first has been tried
 
 
 def check(
@@ -71,16 +72,16 @@ def check(
         for index, call in enumerate(calls):
             if bounded:
                 checker.take_smallest(bounded, *call)
-            for capture_again in () if gradients or is_exported or bounded else (capture_model, capture_one_path):
-                if checker.is_untraced(*call):
-                    declared()(*call)
-                    checker.notes.append(
-                        f"The module did not hold for call {index + 1}, so the model was traced again."
-                    )
-                    example = checker.signature.structure.as_example(*call)
-                    with beside(Others(need_our_tracer=captured.is_from_our_tracer)):
-                        checker.use(capture_again(model, *example, dynamic_shapes, settings), settings)
-                    stack.enter_context(eager.restoring_values(checker.watched))
+            for capture_again in () if gradients or is_exported or bounded else _CAPTURES[not index :]:
+                if not checker.is_untraced(*call):
+                    break
+                declared()(*call)
+                note = f"The module did not hold for call {index + 1}, so the model was traced again."
+                checker.notes += [note] * (note not in checker.notes)
+                example = checker.signature.structure.as_example(*call)
+                with beside(Others(need_our_tracer=captured.is_from_our_tracer)):
+                    checker.use(capture_again(model, *example, dynamic_shapes, settings), settings)
+                stack.enter_context(eager.restoring_values(checker.watched))
             if not checker.run(index, *call, every_node):
                 break
     return replace(checker.report(name), _is_named=not callable(backend))
@@ -166,7 +167,7 @@ class _Checker:
         """Whether the module does not hold for this call. XLA tells, since the back end under test may be wrong."""
         try:
             self.runtime.bind(args, kwargs)
-            if self.subject.captured.is_partial:
+            if self.subject.captured.is_partial or self.signature.measured:
                 self._on_xla(self.runtime).call(*eager.arguments((args, kwargs)))
         except UntracedError:
             return True

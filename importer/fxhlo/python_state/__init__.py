@@ -16,6 +16,7 @@ from fxhlo.python_state.calls import Calls, owner_of
 from fxhlo.python_state.carrying import fits, number_types
 from fxhlo.python_state.changes import Change
 from fxhlo.python_state.draws import Draws
+from fxhlo.python_state.gists import Gists
 from fxhlo.python_state.likeness import draws_numbers
 from fxhlo.python_state.probe import Route, later_difference
 from fxhlo.python_state.snapshot import Snapshot, is_dense
@@ -42,7 +43,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
         calls.carrier.takes_flags = route.carries_flags
         while True:
             captured = _trace(calls, route)
-            changed = calls.changes
+            changed, in_detail = calls.changes, calls.in_detail
             captured.assigns, captured.carried = bool(changed or calls.carrier.tensors), {*calls.carrier.tensors}
             captured.assigned_numbers = number_types(changed)
             if calls.draws.torch_seeded_at and any(map(draws_numbers, captured.graph.nodes)):
@@ -53,7 +54,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
             if calls.carrier.add_tensors(changed, captured) | calls.carrier.add_written(captured, calls.seen):
                 continue
             if all(_is_overwritten(change, calls, captured) for change in changed) and not calls.draws.entropy:
-                captured.left_out = dict.fromkeys(change.name for change in changed)
+                captured.left_out = {change.name: (change.slot, None) for change in changed}
                 return calls.carrier.named(captured)
             try:
                 with _restoring(calls.real):
@@ -69,9 +70,7 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
                     continue
                 raise _refusal(calls, changed, line)
             renewed = {change.name for change in calls.changes}  # by the last of the later calls
-            # A dict that the first call adds to is a cache with keys, which tell its entries apart.
-            settled = {change.name: _gist(change.new) for change in changed if not _has_grown(change)}
-            captured.left_out = settled | dict.fromkeys(calls.renewed)
+            captured.left_out = _left_out(changed, in_detail, calls, captured)
             captured.caches = {
                 change.name: tuple(map(internals.example_value, change.new.shape))
                 for change in changed
@@ -80,12 +79,10 @@ def capture(model: Any, example: Any, route: Route) -> Captured:
             return calls.carrier.named(captured)
 
 
-def _has_grown(change: Change) -> bool:
-    return change.old is change.new and issubclass(type(change.new), dict)
-
-
-def _gist(value: Any) -> str:
-    return repr(value) if type(value) in (bool, int, float, str) else type(value).__name__
+def _left_out(changed: Sequence[Change], in_detail: Sequence[Change], calls: Calls, captured: Captured) -> Any:
+    gists, slots = Gists(captured), calls.real.slots | {change.name: change.slot for change in changed}
+    settled = {change.name: (change.slot, gists.of(change.new)) for change in in_detail}
+    return settled | {name: (slots[name], None) for name in calls.renewed & slots.keys()}
 
 
 def unchanged(model: Any) -> contextlib.AbstractContextManager[None]:

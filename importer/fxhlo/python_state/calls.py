@@ -36,13 +36,18 @@ class Calls:
         self.carrier.add_shared(others.current().carried)
         self.renewed: set[str] = set()  # what a later call changes again
         self.changes: list[changes.Change] = []  # those of the latest call that were not carried over
+        self.in_detail: list[changes.Change] = []
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[Snapshot]:
         """For use inside a trace. Torch lends the model fake weights there, and complains of what it finds changed."""
         start = Snapshot(self.model, arrays_from=self.real)
         try:
-            is_lent = self.carrier.lend_tensors(start) | make_unknown(start, others.current().dropped)
+            dropped = others.current().dropped
+            make_unknown(start, dropped)
+            for slot in (slot for name, slot in dropped.items() if name not in start.slots):
+                slot.put(Unknown(Origin(slot.name)))  # which the model lacks as yet
+            is_lent = self.carrier.lend_tensors(start) or bool(dropped)
             yield Snapshot(self.model, arrays_from=start) if is_lent else start
         finally:
             for holder in start.changed_holders():
@@ -66,17 +71,15 @@ class Calls:
             name = next(name for name, slot in before.slots.items() if slot.value is tensor)
             raise UnsupportedError(f"it assigns to {name}.data, which this trace cannot follow; use {name}.copy_(...)")
         outputs, self.changes = self.carrier.write_back(changes.since(before, self.model), outputs)
+        self.in_detail = changes.in_detail(self.changes, before)
         return outputs
 
 
-def make_unknown(snapshot: Snapshot, names: Collection[str]) -> bool:
-    """Tells whether the model has any of them."""
-    found = sorted(snapshot.slots.keys() & names) if names else []
-    for name in found:
+def make_unknown(snapshot: Snapshot, names: Collection[str]) -> None:
+    for name in sorted(snapshot.slots.keys() & names) if names else ():
         value = snapshot.slots[name].value
         is_traced = issubclass(type(value), (torch.Tensor, *internals.SYMBOLIC))
         snapshot.slots[name].put(Unknown(Origin(name), object if is_traced else value.__class__))
-    return bool(found)
 
 
 def _containers_in(nest: Any) -> list[Holder]:

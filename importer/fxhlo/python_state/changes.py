@@ -1,6 +1,7 @@
 """What differs between two snapshots of a model."""
 
 import collections
+import copy
 import dis
 import weakref
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from fxhlo.python_state.snapshot import Slot, Snapshot, nested_in
 from fxhlo.python_state.unknown import Unknown
 
 _LINES_SHOWN = 3
+_CONTAINERS = (list, set, dict)
 
 
 class Change(NamedTuple):
@@ -55,6 +57,19 @@ def since(before: Snapshot, model: Any) -> list[Change]:
                 elif not _is_same(was, now):
                     found.append(Change(slot, was, now))
     return found
+
+
+def in_detail(found: list[Change], before: Snapshot) -> list[Change]:
+    """With copies of the containers as they are now. A dict that has only grown has changed at each new key."""
+    detailed = []
+    for change in found:
+        held = before.parts.get(id(change.new), [])[:1] if issubclass(type(change.new), dict) else []
+        if held and all(change.new.get(key, holders.ABSENT) is x for key, x in held[0].contents.items()):
+            added = (key for key in held[0].read() if key not in held[0].contents)
+            detailed += [Change(change.slot.child(held[0], key), holders.ABSENT, change.new[key]) for key in added]
+        else:
+            detailed.append(change._replace(new=copy.copy(change.new)) if type(change.new) in _CONTAINERS else change)
+    return detailed
 
 
 def _is_data(old: Any, new: Any) -> bool:

@@ -2,15 +2,17 @@
 
 import contextlib
 import contextvars
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from fxhlo.python_state.snapshot import Slot
+
 
 class Others(NamedTuple):
     carried: Mapping[str, torch.dtype] = {}  # state of theirs, and so of this trace whatever it does
-    dropped: Collection[str] = ()  # what they change and do not keep, so that this trace must not depend on it
+    dropped: Mapping[str, Slot] = {}  # what they change and do not keep, so that this trace must not depend on it
     late: Any = None  # their `LateState`
     need_our_tracer: bool = False  # so that `torch.export` would only fail again
 

@@ -4,6 +4,7 @@ Its functions are not NumPy's in every case. So each call is first rehearsed on 
 """
 
 import contextlib
+import dis
 import functools
 import math
 import operator
@@ -74,7 +75,8 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         return lambda *args, **kwargs: _call(self._paths, name, method, method, (self, *args), kwargs)
 
     def __getitem__(self, index: Any) -> Any:
-        return _call(self._paths, "indexing", operator.getitem, operator.getitem, (self, index), {})
+        part = _call(self._paths, "indexing", operator.getitem, operator.getitem, (self, index), {})
+        return part if part.ndim else Array(part.tensor.clone(), self._paths)  # an element is no view
 
     def __setitem__(self, index: Any, value: Any) -> None:
         _call(self._paths, "indexing", operator.setitem, operator.setitem, (self, index, value), {})
@@ -83,7 +85,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         return len(self.tensor)
 
     def __iter__(self) -> Iterator["Array"]:
-        return (Array(row, self._paths) for row in self.tensor)
+        return (Array(row if row.dim() else row.clone(), self._paths) for row in self.tensor)
 
     def __bool__(self) -> bool:
         return bool(self.tensor)
@@ -122,6 +124,8 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
             return result
         if len(out) > 1 or type(out[0]) is not Array:
             raise UnsupportedError("it writes a tensor's values into a real NumPy array. Use a tensor")
+        if not out[0].ndim:  # as in `total += 1`, which makes a new scalar
+            return result
         out[0].tensor.copy_(result.tensor)
         return out[0]
 
@@ -198,8 +202,10 @@ def allowed(paths: Questions) -> Iterator[None]:
 def _ufunc_of_tensors(
     x: torch.Tensor, paths: Questions, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
 ) -> Any:
-    if ufunc in _OPERATORS and method == "__call__" and isinstance(args[0], np.generic):  # as in `scalar * tensor`
-        return _OPERATORS[ufunc](args[0].item(), *args[1:])
+    caller = sys._getframe(2)  # past `partialmethod`
+    if ufunc in _OPERATORS and dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("BINARY_OP", "COMPARE_OP"):
+        first, second = args  # NumPy leaves its operators to the tensor
+        return _OPERATORS[ufunc](first.item() if isinstance(first, np.generic) else torch.as_tensor(first), second)
     return _function_of_tensors(x, paths, getattr(ufunc, method), (), args, kwargs)
 
 

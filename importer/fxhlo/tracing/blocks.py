@@ -61,14 +61,20 @@ class Span(collections.abc.Sequence[Any]):
     def __len__(self) -> int:
         return max(0, int((self.stop - self.start + self.step + (-1 if self.step > 0 else 1)) // self.step))
 
-    def __getitem__(self, index: Any) -> Any:
-        places = range(len(self))[index]
-        if isinstance(places, range):
-            return [int(self.start + self.step * at) for at in places]
-        return int(self.start + self.step * places)
-
     def __iter__(self) -> Iterator[int]:
-        return iter(self[:])
+        return (int(self.start + self.step * at) for at in range(len(self)))
+
+    def _range(self) -> range:
+        return range(*map(int, self.bounds))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._range()[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._range() == (other._range() if isinstance(other, Span) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._range())
 
 
 class _Variables:

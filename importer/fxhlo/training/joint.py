@@ -66,7 +66,7 @@ def capture_step(
     is_single: bool = False,
 ) -> Captured:
     """`step` calls the model and differentiates it. For an `optimizer`, it gives the loss and the gradients."""
-    lazy_layers.initialise(model, model, example)
+    lazy_layers.initialise(model, model, example, lambda: python_state.unchanged(model))
     parameters = optimizer.parameters if optimizer else dict(model.named_parameters())
     fidelity.refuse_subclasses(model, example := objects.boxed(example))
 
@@ -104,9 +104,7 @@ def _differentiate(
     if any(each.grad is not None for each in trained.values()):
         raise UnsupportedError("the model calls backward() itself, or sets a `.grad`; let it return the loss")
     if names is None:  # the call may have made some
-        trained = {
-            name: trained.get(name, x) for name, x in model.named_parameters() if name in trained or x.requires_grad
-        }
+        trained = {name: x for name, x in model.named_parameters() if name in trained or x.requires_grad}
     if not (trained and loss.requires_grad):
         raise UnsupportedError("the loss depends on no parameter that requires a gradient")
     return loss, gradients_of([loss], trained)
@@ -115,20 +113,21 @@ def _differentiate(
 def gradients_of(
     ends: Sequence[torch.Tensor], variables: Mapping[str, torch.Tensor], weights: Any = None
 ) -> dict[str, torch.Tensor]:
-    """What `backward()` would add to each `.grad`, which stays as it is.
-
-    The backward pass of a reversible block or a checkpoint calls `backward()` itself, so it runs for every leaf.
-    """
-    reached = [leaf for step in autograd.steps_behind(ends) for leaf in autograd.leaves_after(step)]
-    leaves = [*{identity(x): x for x in (*variables.values(), *reached)}.values()]
+    """What `backward()` would add to each `.grad`, which stays as it is."""
+    steps = autograd.steps_behind(ends)
+    if not any(map(autograd.is_users_function, steps)):
+        with internals.without_autocast():
+            found = torch.autograd.grad(ends, [*variables.values()], weights, allow_unused=True)
+        return {name: gradient for name, gradient in zip(variables, found) if gradient is not None}
+    # The backward pass of a reversible block or of a checkpoint calls `backward()` itself.
+    leaves = [*variables.values(), *(leaf for step in steps for leaf in autograd.leaves_after(step))]
     before = [x.grad for x in leaves]
     try:
         for x in leaves:
             x.grad = None
-        with internals.without_autocast(), autograd.allowing_reentrant_checkpoints():
-            direct = dict(zip(map(identity, leaves), torch.autograd.grad(ends, leaves, weights, allow_unused=True)))
-        parts = {name: [y for y in (direct[identity(x)], x.grad) if y is not None] for name, x in variables.items()}
-        return {name: functools.reduce(torch.add, each) for name, each in parts.items() if each}
+        with internals.without_autocast():
+            torch.autograd.backward(ends, weights)
+        return {name: x.grad for name, x in variables.items() if x.grad is not None}
     finally:
         for x, gradient in zip(leaves, before):
             x.grad = gradient

@@ -21,6 +21,7 @@ from fxhlo_maps.hlo.builder import run_passes
 from fxhlo_maps.hlo.calls import DYNAMIC, unused_name
 
 _PASSES = "trivial-dce,cse,stablehlo-refine-shapes,func.func(stablehlo-canonicalize-dynamism),trivial-dce"
+_MOST_RUNS = 32
 _STANDS_FOR = "fxhlo.composite"
 
 
@@ -64,11 +65,22 @@ def refine(module: Any) -> None:
 
 def _run_passes(module: Any) -> None:
     """One run can leave an op dynamic whose operands it has made static: a loop after a branch, or a pad of a pad."""
-    run_passes(module, _PASSES)
+    _run_once(module)
     before = None
     while (left := _lagging(module)) and left != before:
-        run_passes(module, _PASSES)
+        _run_once(module)
         before = left
+
+
+def _run_once(module: Any) -> None:
+    """The refinement gives up after two rounds, but keeps what it has found."""
+    for left in reversed(range(_MOST_RUNS)):
+        try:
+            run_passes(module, _PASSES)
+            break
+        except modules.MLIRError as error:
+            if not (left and "Failed to converge" in str(error)):
+                raise
 
 
 def _lagging(module: Any) -> list[Any]:

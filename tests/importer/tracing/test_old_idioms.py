@@ -141,7 +141,7 @@ def test_a_traced_numpy_scalar_makes_a_float64_tensor():
 def test_numpy_takes_tensors():
     def ranked(x):
         joined = torch.from_numpy(np.concatenate([x, x]))
-        return x[np.argsort(x[:, 0])], np.float64(2) * np.exp(x), np.isnan(x), joined
+        return x[np.argsort(x[:, 0])], np.float64(2) * np.exp(x), np.add(np.float64(2), x), np.isnan(x), joined
 
     assert_matches_eager(ranked, (torch.randn(5, 3),), (torch.randn(5, 3),))
 
@@ -220,3 +220,35 @@ class Carried(nn.LSTM):
 
 def test_our_own_tracer_keeps_the_length_of_a_recurrent_layer(tmp_path):
     assert_one_module_serves(Carried(), [(torch.randn(n, 3),) for n in (5, 7)], tmp_path, dynamic_shapes=[{0: "n"}])
+
+
+def test_an_element_of_an_array_is_a_copy():
+    def swapped(x):
+        a = x.clone().numpy()
+        a[0], a[1] = a[1], a[0]
+        total = a[2]
+        total += 5
+        return torch.from_numpy(a * total)
+
+    assert_matches_eager(swapped, (torch.randn(3),))
+
+
+def test_a_view_that_fails_is_caught():
+    def flat(x):
+        with torch.profiler.record_function("flat"):
+            try:
+                return x.T.view(-1)
+            except RuntimeError:
+                return x.T.reshape(-1) * 2
+
+    assert_matches_eager(flat, (torch.randn(2, 3),))
+
+
+def test_a_callback_for_each_element_is_refused():
+    with pytest.raises(fxhlo.UnsupportedError, match="apply_ calls Python on each element"):
+        fxhlo.export(lambda x: x.clone().apply_(abs), (torch.randn(3),))
+
+
+def test_a_dynamic_shape_for_each_of_several_starred_inputs(tmp_path):
+    calls = [(torch.randn(n, 2), torch.randn(n, 2)) for n in (4, 3)]
+    assert_one_module_serves(lambda *inputs: sum(inputs), calls, tmp_path, dynamic_shapes=[{0: "n"}] * 2)

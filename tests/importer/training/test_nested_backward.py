@@ -61,3 +61,13 @@ def test_a_parameter_that_the_first_call_makes():
 def test_a_multilabel_margin_loss_with_padded_targets():
     model = Loss(lambda targets, x: nn.functional.multilabel_margin_loss(x, targets), scores=torch.randn(2, 4))
     assert_gradients_match(model, (torch.tensor([[3, -1, -1, -1], [0, 2, -1, 1]]),))
+
+
+class Clipped(nn.Linear):
+    def forward(self, x):
+        self.bias = nn.Parameter(self.bias.clamp(-0.1, 0.1))
+        return super().forward(x).sin().sum()
+
+
+def test_a_parameter_that_each_call_replaces():
+    assert_gradients_match(Clipped(3, 3), (torch.randn(2, 3),))
