@@ -85,7 +85,7 @@ class Memo:
         if kind in _PLAIN:
             return x
         if kind in (bool, float):  # 1, 1.0 and True are not alike
-            return kind, x
+            return kind.__name__, x
         if kind is torch.SymInt and type(x.node).__name__ == "SymNode" and x.node._hint is not None:
             return x.node._expr
         if isinstance(x, list | tuple):

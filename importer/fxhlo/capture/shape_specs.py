@@ -160,11 +160,11 @@ def dynamic_axes(traced: Any) -> Any:
 def _by_parameter(bound: Mapping[str, Any], gathered: str, starred: str, dynamic_shapes: Any) -> Any:
     """By name, with an entry for each keyword that `**kwargs` takes. Torch reads a list in two different orders."""
     if not isinstance(dynamic_shapes, dict):
-        if (count := len(bound.get(gathered, ()))) and len(dynamic_shapes) == len(bound) - 1 + count > len(bound):
+        spread = [*(name for name in bound if name != starred), *bound.get(starred, ())]
+        if (count := len(bound.get(gathered, ()))) and len(dynamic_shapes) == len(spread) - 1 + count > len(spread):
             # One for each argument of the call, though `*inputs` takes several.
             first, flat = [*bound].index(gathered), [*dynamic_shapes]
             dynamic_shapes = [*flat[:first], tuple(flat[first : first + count]), *flat[first + count :]]
-        spread = [*(name for name in bound if name != starred), *bound.get(starred, ())]
         last = dynamic_shapes[-1]
         is_nested = len(dynamic_shapes) == len(bound) and (
             last is None or (isinstance(last, dict) and last.keys() == set(bound.get(starred, ())))

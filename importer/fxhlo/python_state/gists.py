@@ -30,7 +30,7 @@ class Gists:
             value = node.meta.get("val")
             text = self.of(value if isinstance(value, internals.SYMBOLIC) and value.node.hint is not None else call)
             self._nodes[node] = text = _digest(text.encode())
-            for x in filter(is_dense, leaves(value)):
+            for x in (x for x in leaves(value) if type(x) is internals.FakeTensor and is_dense(x)):
                 if (memory := storage_identity(x)) not in self._memories or schemas.writes(node.target):
                     self._memories[memory] = text
         self.whole = _digest("".join(text for node, text in self._nodes.items() if node.op != "placeholder").encode())

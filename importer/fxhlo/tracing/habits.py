@@ -34,7 +34,6 @@ def allowed(paths: Questions) -> Iterator[None]:
         "tolist": _to_list,
         "item": _item,
         "__format__": _format,
-        "where": lambda _, original, x, condition, *rest: original(x, _with_masks(condition), *rest),
         "__getitem__": _get_item,
         "__setitem__": _set_item,
     }
@@ -50,7 +49,6 @@ def allowed(paths: Questions) -> Iterator[None]:
         undo.enter_context(intercepted(torch.nn.ModuleList, "__getitem__", functools.partial(_pick, paths)))
         for function in (torch.autograd.grad, torch.autograd.backward):
             undo.enter_context(redirected(function, functools.partial(_differentiate, paths)))
-        undo.enter_context(intercepted(torch, "where", _where))
         undo.enter_context(intercepted(torch.jit.ScriptModule, "__call__", tracing.as_scripted))
         undo.enter_context(_WholeOps(paths) if not paths.plan.has_autograd else contextlib.nullcontext())
         yield
@@ -78,9 +76,15 @@ def _squeeze(paths: Questions, x: Tensor, axes: Any = None) -> Tensor:
     return x.view([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
+def _where(paths: Questions, condition: Tensor, *sides: Any) -> Any:
+    """Eager still takes bytes for it."""
+    return torch.where(condition.bool(), *sides) if condition.dtype == torch.uint8 else NotImplemented
+
+
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _REPLACED: dict[Any, Callable[..., Any]] = {
     aten.max_pool1d.default: _max_pool,
+    **{getattr(aten.where, form): _where for form in ("self", "Scalar", "ScalarSelf", "ScalarOther")},
     aten.is_nonzero.default: Questions.decide,
     aten.equal.default: _are_equal,
     aten.allclose.default: lambda paths, *args, **kwargs: paths.decide(torch.isclose(*args, **kwargs).all()),
@@ -136,10 +140,6 @@ def _with_masks(index: Any) -> Any:
     if type(index) is Span:
         return torch.arange(*index.bounds)
     return index.bool() if isinstance(index, Tensor) and index.dtype == torch.uint8 else index
-
-
-def _where(original: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(*_with_masks(args[:1]), *args[1:], **kwargs)
 
 
 def _items(paths: Questions, x: Tensor, item: Callable[[int], Any]) -> Items | None:

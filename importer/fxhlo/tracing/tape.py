@@ -225,7 +225,9 @@ class TapeRecorder(ModelRecorder):
             return op(*args, **kwargs or {})
         if op in self.replaced and not self.is_inside:
             with self:
-                return self.replaced[op](*map_leaves(self.without_data, args), **kwargs or {})
+                result = self.replaced[op](*map_leaves(self.without_data, args), **kwargs or {})
+            if result is not NotImplemented:
+                return result
         if op is aten.detach.default and not self.is_inside:  # whether torch calls it depends on who holds a tensor
             if self.is_replaying:
                 return self.alias(self.reference(self.without_data(args[0])))

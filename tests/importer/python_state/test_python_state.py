@@ -256,13 +256,21 @@ def first_line(model):
     return rf"test_python_state\.py:{inspect.getsourcelines(model.function)[1] + 2}\b"
 
 
-@pytest.mark.parametrize("build", [*REFUSED, starts_as_none, array, table_for_the_longest_call])
+@pytest.mark.parametrize("build", [*REFUSED, array])
 def test_other_state_is_refused_by_name_and_line(build):
     model = build()
     before = contents(model)
     with pytest.raises(fxhlo.UnsupportedError, match=rf"changes state \(at \S*{first_line(model)}"):
         fxhlo.export(model, *calls(4), dynamic_shapes=({0: "n"},))
     assert contents(model) == before
+
+
+@pytest.mark.parametrize("build", [starts_as_none, table_for_the_longest_call])
+def test_state_of_a_dynamic_shape_fixes_the_size(build):
+    with pytest.warns(UserWarning, match="needs the dynamic size n"):
+        program = assert_matches_eager(build(), *calls(4), *calls(4), dynamic_shapes=({0: "n"},))
+    with pytest.raises(fxhlo.InputError, match="n == 4"):
+        program(*calls(6)[0])
 
 
 @holding()
