@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxhlo.backends import softmaxes
 from fxhlo.backends.repeated_axes import computed
 from fxhlo.transforms import editing
 from fxhlo.transforms.editing import op_names, producer
@@ -69,6 +70,9 @@ def _with_nan_of(operands: list[Any], result: Value) -> Value:
 def _keep_nan_in_fold(op: Any) -> None:
     if op.name == "stablehlo.reduce_window":  # YNNPACK leaves one with another body to XLA
         editing.wrap(op.regions[0].blocks[0].operations[0].operation, computed)
+        return
+
+    if softmaxes.is_only_a_shift(op):
         return
 
     def with_nan(result: Value) -> Value:

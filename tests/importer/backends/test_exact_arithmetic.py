@@ -298,6 +298,8 @@ LARGE_REDUCTIONS = {
     "pooling": lambda x: torch.nn.functional.max_pool1d(x[None], 8),
     "before a sum": lambda x: (x.relu().sum(1), x.clamp(0, 1).mean(1), torch.minimum(x, x.flip(0)).sum(1)),
     "after a sum": lambda x: (x - x.sum(1, keepdim=True)).relu(),
+    "softmax": lambda x: (x.softmax(1), x.flip(0).log_softmax(1)),
+    "not quite softmax": lambda x: ((y := (x - x.amax(1, keepdim=True)).exp()) / y.sum(1, keepdim=True), y),
     "a round trip": lambda x: (x + 1000).bfloat16().float().sum(1),
 }
 
