@@ -57,9 +57,8 @@ class Traces:
         if first.lowered.traced:
             self._changes.add(first.lowered.traced[0])
         self._runtimes = [first]  # the latest to serve a call comes first
-        self._outdated: UntracedError | None = (
-            None  # what has led to the trace after which the earlier ones were dropped
-        )
+        # What led to the trace after which the earlier modules were dropped
+        self._outdated: UntracedError | None = None
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         refusal = self._outdated

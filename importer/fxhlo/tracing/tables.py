@@ -57,7 +57,8 @@ class Tables:
             return self._inputs.get(node)
         value = node.meta["val"]
         if is_setting(source):
-            return None if source.name in self._plan.written_tables else frozenset([SETTINGS])
+            is_open = SETTINGS not in self._plan.known_tables and source.name not in self._plan.written_tables
+            return frozenset([SETTINGS]) if is_open else None
         is_table = source.is_input and getattr(value, "dtype", None) in _INTEGERS and value.dim() == 2
         is_table = is_table and isinstance(value.shape[1], int) and value.shape[1] <= _MOST_COLUMNS
         return frozenset([source.name]) if is_table and source.name not in self._plan.written_tables else None

@@ -32,6 +32,7 @@ from fxhlo.python_state.snapshot import Snapshot, is_library
 from fxhlo.signature import Role, objects
 from fxhlo.tracing import (
     arrays,
+    constructors,
     exits,
     habits,
     higher_order,
@@ -124,15 +125,10 @@ def capture(
             except Again:
                 pass
             except UnsupportedError as error:
-                if (
-                    isinstance(error, python_state.StateError)
-                    and not late
-                    and (late := LateState(model, error.changes))
-                ):
+                changes = error.changes if isinstance(error, python_state.StateError) else None
+                if changes and not late and (late := LateState(model, changes)):
                     refusal = error
-                elif (
-                    isinstance(error, python_state.StateError) and dynamic_shapes and not (plan.fixes_sizes or trained)
-                ):
+                elif changes is not None and dynamic_shapes and not (plan.fixes_sizes or trained):
                     plan.fixes_sizes, late, refusal = True, others.current().late, refusal or error
                 elif not plan.retreat():
                     if refusal:
@@ -177,7 +173,7 @@ class Trace:
                     fidelity.as_in_eager(),
                     self.tracer.decisions.watching(),
                     *(family.allowed(paths) for family in (habits, arrays, exits, higher_order, inspection)),
-                    *(family.allowed() for family in (sequences, sparse)),
+                    *(family.allowed() for family in (constructors, sequences, sparse)),
                     packed_weights.allowed(self.recorder, self.model),
                     *map(self._joining_calls, (site for site in self.plan.sites if site.kind == "module")),
                 ):

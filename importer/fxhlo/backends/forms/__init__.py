@@ -16,7 +16,7 @@ def before_rounding(module: Any) -> None:
 
 
 def after_rounding(module: Any) -> None:
-    """Those that are sums of products, which a kernel may fuse as it likes."""
+    """The others. A sum of products is one that a kernel may fuse as it likes."""
     blocks.split_into_blocks(module)
     _rewrite(
         module,
