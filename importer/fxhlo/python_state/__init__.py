@@ -173,7 +173,7 @@ def _refusal(calls: Calls, changed: Sequence[Change], line: str = "", problem: s
     names = " or ".join(changes.described(change.slot, calls.real) for change in suspects[:_NAMES_SHOWN])
     if all(is_dense(change.old) and is_dense(change.new) for change in suspects) and not problem:
         first = suspects[0].name
-        return UnsupportedError(
+        return StateError(
             f"the model reads {first} and assigns it a tensor that cannot take its place, as state must "
             f"keep its shape and dtype and have its memory to itself{names.removeprefix(first)}. {_FIRST_CALL}"
         )

@@ -81,10 +81,16 @@ def _where(paths: Questions, condition: Tensor, *sides: Any) -> Any:
     return torch.where(condition.bool(), *sides) if condition.dtype == torch.uint8 else NotImplemented
 
 
+def _drawn(draw: Any, paths: Questions, size: Any, *, generator: Any, **kwargs: Any) -> Any:
+    """The form with a generator takes no dynamic size, even for None."""
+    return draw(size, **kwargs) if generator is None else NotImplemented
+
+
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _REPLACED: dict[Any, Callable[..., Any]] = {
     aten.max_pool1d.default: _max_pool,
     **{getattr(aten.where, form): _where for form in ("self", "Scalar", "ScalarSelf", "ScalarOther")},
+    **{op.generator: functools.partial(_drawn, op.default) for op in (aten.rand, aten.randn)},
     aten.is_nonzero.default: Questions.decide,
     aten.equal.default: _are_equal,
     aten.allclose.default: lambda paths, *args, **kwargs: paths.decide(torch.isclose(*args, **kwargs).all()),

@@ -252,3 +252,10 @@ def test_a_callback_for_each_element_is_refused():
 def test_a_dynamic_shape_for_each_of_several_starred_inputs(tmp_path):
     calls = [(torch.randn(n, 2), torch.randn(n, 2)) for n in (4, 3)]
     assert_one_module_serves(lambda *inputs: sum(inputs), calls, tmp_path, dynamic_shapes=[{0: "n"}] * 2)
+
+
+def test_noise_of_a_dynamic_size_with_no_generator():
+    program = fxhlo.export(
+        lambda x: torch.randn(x.shape, generator=None), (torch.ones(4),), dynamic_shapes=[{0: "n"}]
+    ).with_weights({})
+    assert program(torch.ones(7)).unique().shape == (7,)
