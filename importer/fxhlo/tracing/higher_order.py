@@ -82,13 +82,12 @@ def _map(paths: Questions, _: Any, f: Any, xs: Any, *args: Any) -> Any:
     return _scan(paths, None, lambda nothing, x: (nothing, f(x, *args)), None, xs)[1]
 
 
-def _checkpoint(_: Any, function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
-    """The reentrant form calls `backward()` itself. The other gives the same, if an argument requires a gradient."""
+def _checkpoint(apply: Any, function: Callable[..., Any], keeps_draws: bool, *args: Any) -> Any:
+    """The reentrant form. It need not keep the generator's state, since a draw in a backward pass is refused."""
     if not (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args)):
         with torch.no_grad():
             return function(*args)
-    with checkpoint.set_checkpoint_early_stop(False):
-        return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=keeps_draws)
+    return apply(function, False, *args)
 
 
 def _flex_attention(

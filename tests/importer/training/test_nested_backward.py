@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxhlo
-from training_support import Loss, assert_gradients_match
+from support import assert_same
+from training_support import Loss, assert_gradients_match, eager_gradients
 
 
 class Recomputing(torch.autograd.Function):
@@ -41,6 +42,25 @@ def test_a_backward_pass_that_calls_backward(call):
     assert_gradients_match(model, (x,))
     report = fxhlo.check(model, (x,), gradients=True)
     assert report.ok and len(report.outputs) == 5 and model.weight.grad is None
+
+
+@pytest.mark.parametrize("call", [Recomputing.apply, lambda *call: checkpoint(*call, use_reentrant=True)])
+def test_a_hook_sees_the_gradient_of_each_backward_pass_apart(call):
+    model, args = Twice(call), (torch.randn(2, 3),)
+    model.weight.register_hook(torch.sign)
+    assert_same(fxhlo.export_gradients(model, args)(*args), eager_gradients(model, args))
+
+
+def test_a_branch_on_data_in_a_reentrant_checkpoint():
+    def loss(x, w):
+        def block(y):
+            if y.sum() > 0:
+                y = (y * w).sin()
+            return y * w
+
+        return checkpoint(block, x * w, use_reentrant=True).square().sum()
+
+    assert_gradients_match(Loss(loss, w=torch.rand(3)), (torch.rand(3),), (-torch.rand(3),))
 
 
 class Peephole(nn.Linear):
