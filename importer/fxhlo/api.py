@@ -22,7 +22,7 @@ from fxhlo.generation.layout import CHUNK
 from fxhlo.options import Options
 from fxhlo.pipeline import import_captured
 from fxhlo.program import Program, TrainingStep
-from fxhlo.retracing import Traces
+from fxhlo.retracing import Changes, Traces
 from fxhlo.runtime import Runtime, variants
 from fxhlo.signature.structure import as_call
 from fxhlo.strategies import capture_graph, capture_model
@@ -88,11 +88,11 @@ def export_methods(
         name: Method(method_of(_module(model), name), *as_call(args, kwargs.get(name)), shapes.get(name))
         for name, args in methods.items()
     }
-    imported = import_methods(model, calls, settings)
+    imported, changes = import_methods(model, calls, settings), Changes()
 
     def traces(name: str, runtime: Runtime) -> Traces:
-        method = calls[name]
-        return Traces(runtime, method.function, (method.args, method.kwargs), method.dynamic_shapes, settings)
+        function, *example, dynamic_shapes = calls[name]
+        return Traces(runtime, function, example, dynamic_shapes, settings, changes=changes)
 
     return Bundle({name: [lowered] for name, lowered in imported.items()}, backends.chosen_by(settings), traces)
 

@@ -1,6 +1,7 @@
 """Traces a program's model again for a call that its module does not hold for. All the modules share one store."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import warnings
@@ -37,6 +38,48 @@ _numbers = itertools.count(1)  # of all programs, since several may share a stor
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
+class Changes:
+    """What all the traces so far have changed in Python."""
+
+    def __init__(self) -> None:
+        self.left_out: dict[str, set[str | None]] = {}
+        self.slots: dict[str, Slot] = {}  # of those
+        self.late: LateState | None = None
+        self.need_our_tracer = False
+        self.outdated: UntracedError | None = None  # what led to the last trace that changed more than those before it
+        self._held: dict[str, Any] = {}  # by the model itself, in each of those slots
+        self._carried: set[str] = set()
+        self._caches: dict[str, tuple[int, ...]] = {}
+
+    def add(self, captured: Captured) -> bool:
+        """Whether it changes more."""
+        before = self._count()
+        for name, (slot, gist) in captured.left_out.items():
+            self.slots[name] = slot
+            self._held.setdefault(name, _held_in(slot))
+            self.left_out.setdefault(name, set()).add(gist)
+        self.late, self._caches = captured.late_state, captured.caches | self._caches
+        self.need_our_tracer |= captured.is_from_our_tracer
+        self._carried |= captured.carried | {each.name for each in captured.sources if each.name in (self.late or ())}
+        return self._count() > before
+
+    def is_unset(self, name: str) -> bool:
+        """Not once eager has run the model and set it, since then a trace sees it."""
+        return _held_in(self.slots[name]) is self._held[name]
+
+    def _count(self) -> int:
+        return len(self._carried) + sum(min(len(gists), 2) for gists in self.left_out.values())
+
+    def require_the_same_caches(self, captured: Captured) -> None:
+        """A new trace starts without them, where eager might go on with those that an earlier call has made."""
+        for name, shape in captured.caches.items():
+            if self._caches.get(name, shape) != shape:
+                raise UnsupportedError(
+                    f"the model keeps {name} from call to call, and its shape depends on which call came first. Make "
+                    "it in __init__, or call the model once at its largest size before the import"
+                )
+
+
 class Traces:
     def __init__(
         self,
@@ -46,21 +89,25 @@ class Traces:
         dynamic_shapes: Any,
         options: Options,
         captures: Sequence[Callable[..., Captured]] = _CAPTURES,
+        changes: Changes | None = None,
     ) -> None:
-        """`captures` are tried in turn, until one gives a module that holds for the call."""
+        """`captures` are tried in turn, until one gives a module that holds for the call.
+
+        Programs over one store have the same `changes`.
+        """
         self._captures = captures
         self._first, self._model, self._shapes, self._options = first, model, dynamic_shapes, options
         # Only its shapes are needed, and it may be large.
         self._example = internals.pytree.tree_map_only(torch.Tensor, _hollow, objects.boxed(as_call(*example)))
         self._has_gradients = torch.is_grad_enabled()
-        self._changes = _Changes()
+        self._changes = changes or Changes()
         if first.lowered.traced:
             self._changes.add(first.lowered.traced[0])
         self._runtimes = [first]  # the latest to serve a call comes first
-        # What led to the trace after which the earlier modules were dropped
-        self._outdated: UntracedError | None = None
+        self._outdated: UntracedError | None = None  # the one of `changes` that these modules came after
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._drop_outdated()
         refusal = self._outdated
         for runtime in self._runtimes:
             try:
@@ -74,6 +121,10 @@ class Traces:
                 return self._call(self._traced(capture, (args, kwargs), refusal), args, kwargs)
         raise refusal
 
+    def _drop_outdated(self) -> None:
+        if self._outdated is not self._changes.outdated:
+            self._runtimes, self._outdated = [], self._changes.outdated
+
     def _call(self, runtime: Runtime, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         outputs = runtime.call(args, kwargs)
         if not self._runtimes or runtime is not self._runtimes[0]:
@@ -85,8 +136,8 @@ class Traces:
         """Refuses a call that `dynamic_shapes` does not allow."""
         try:
             self._bind(args, kwargs)
-        except Error:
-            raise refusal from None
+        except Error as error:
+            raise error if refusal is self._outdated else refusal from None
 
     @functools.cached_property
     def _bind(self) -> Binder:
@@ -101,7 +152,8 @@ class Traces:
                 lowered = import_captured(self._renamed(captured, names), self._options).lowered
                 first.store.admit(lowered.weights, lowered.signature)
                 if self._changes.add(captured):  # the others may have taken for a constant what this one changes
-                    self._runtimes, self._outdated = [], refusal
+                    self._changes.outdated = copy.copy(refusal)  # since one refusal may lead to several traces
+                    self._drop_outdated()
         except UnsupportedError as error:
             raise InputError(f"{refusal}\nTracing the model again for this call fails: {error}") from error
         return Runtime(lowered, first.backend, first.store)
@@ -154,47 +206,6 @@ class Traces:
             elif source.role is Role.CONSTANT and source.name not in names:
                 sources[index] = source._replace(name=f"{source.name}@{number}")
         return replace(captured, sources=sources)
-
-
-class _Changes:
-    """What all the traces so far have changed in Python."""
-
-    def __init__(self) -> None:
-        self.left_out: dict[str, set[str | None]] = {}
-        self.slots: dict[str, Slot] = {}  # of those
-        self.late: LateState | None = None
-        self.need_our_tracer = False
-        self._held: dict[str, Any] = {}  # by the model itself, in each of those slots
-        self._carried: set[str] = set()
-        self._caches: dict[str, tuple[int, ...]] = {}
-
-    def add(self, captured: Captured) -> bool:
-        """Whether it changes more."""
-        before = self._count()
-        for name, (slot, gist) in captured.left_out.items():
-            self.slots[name] = slot
-            self._held.setdefault(name, _held_in(slot))
-            self.left_out.setdefault(name, set()).add(gist)
-        self.late, self._caches = captured.late_state, captured.caches | self._caches
-        self.need_our_tracer |= captured.is_from_our_tracer
-        self._carried |= captured.carried | {each.name for each in captured.sources if each.name in (self.late or ())}
-        return self._count() > before
-
-    def is_unset(self, name: str) -> bool:
-        """Not once eager has run the model and set it, since then a trace sees it."""
-        return _held_in(self.slots[name]) is self._held[name]
-
-    def _count(self) -> int:
-        return len(self._carried) + sum(min(len(gists), 2) for gists in self.left_out.values())
-
-    def require_the_same_caches(self, captured: Captured) -> None:
-        """A new trace starts without them, where eager might go on with those that an earlier call has made."""
-        for name, shape in captured.caches.items():
-            if self._caches.get(name, shape) != shape:
-                raise UnsupportedError(
-                    f"the model keeps {name} from call to call, and its shape depends on which call came first. Make "
-                    "it in __init__, or call the model once at its largest size before the import"
-                )
 
 
 def declared_calls(model: Any, example: Call, dynamic_shapes: Any) -> Binder:

@@ -245,6 +245,41 @@ def test_what_one_trace_leaves_out_another_may_not_read(writes_at_one, change):
         program(*reading)
 
 
+class Counted(nn.Module):
+    """Only a path that the example does not take changes what another method reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.singles, self.last = 0, torch.zeros(3)
+
+    def count(self, x):
+        if x.shape[0] == 1:
+            self.singles += 1
+            return x * self.singles
+        return x
+
+    def keep(self, x):
+        if x.shape[0] == 1:
+            self.last = x[0] * 2
+        return x
+
+    def read(self, x):
+        return x * self.singles + self.last
+
+
+def test_a_trace_of_one_method_outdates_the_modules_of_the_others():
+    model, (x,), (single,) = Counted(), BATCHES[0], BATCHES[2]
+    methods = dict.fromkeys(("count", "keep", "read"), (x,))
+    bundle = fxhlo.export_methods(Counted(), methods, dynamic_shapes={"count": BATCH, "keep": BATCH})
+    for name, given in [("read", x), ("count", single), ("read", x), ("count", single), ("count", x), ("read", x)]:
+        assert_same(bundle[name](given), getattr(model, name)(given))
+    bundle["keep"](single)
+    with pytest.raises(fxhlo.InputError, match="axis 0 must be 4"):
+        bundle["read"](single)
+    with pytest.raises(fxhlo.InputError, match="depend on last.*another path"):
+        bundle["read"](x)
+
+
 def test_a_test_of_contiguity_that_a_size_of_1_changes():
     assert_matches_eager(lambda x: x + x.T.is_contiguous(), *BATCHES, dynamic_shapes=BATCH)
 
