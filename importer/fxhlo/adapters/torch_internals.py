@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -300,6 +301,7 @@ class ShapeSandbox:
 
     def _declare(self, symbol: sympy.Symbol) -> None:
         low, high = self.ranges.get(symbol, (0 if symbol.is_nonnegative else None, None))
+        self.env.var_to_stack[symbol] = traceback.StackSummary()  # torch's error about a size from data prints it
         if symbol in self.examples:
             self.env.backed_var_to_val[symbol] = sympy.Integer(self.examples[symbol])
             self.env.var_to_sources[symbol] = []

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._library.fake_impl import FakeImplCtx
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
@@ -100,6 +102,18 @@ def call_functionalised(name: str, op: Any, kwargs: dict[str, Any], copies: list
 def with_symbolic_broadcasts() -> contextlib.AbstractContextManager[None]:
     """`torch.distributions` broadcasts some shapes by a function that takes only plain ints."""
     return intercepted(torch._C, "_infer_size", lambda _, a, b: torch.broadcast_shapes(a, b))
+
+
+def with_plain_reshapes() -> contextlib.AbstractContextManager[None]:
+    """To find a view's strides, torch matches old axes with new ones, and guards on sizes that happen to be equal."""
+
+    def reshaped(original: Any, x: torch.Tensor, shape: Any, allow_copy: bool) -> torch.Tensor:
+        is_dynamic = any(isinstance(size, torch.SymInt) for size in (*x.shape, *shape))
+        if is_dynamic and is_contiguous_or_false(x):
+            return x.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        return original(x, shape, allow_copy)
+
+    return intercepted(torch._refs, "_reshape_view_helper_core_alg", reshaped)
 
 
 def with_counts_from_zero() -> contextlib.AbstractContextManager[None]:

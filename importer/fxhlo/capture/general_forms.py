@@ -13,6 +13,7 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters import tracing
 from fxhlo.adapters.patching import intercepted
 from fxhlo.capture.graphs import leaves
+from fxhlo_maps.rules.linalg.distances import MOST_ROWS_BY_DIFFERENCES
 
 
 @contextlib.contextmanager
@@ -26,9 +27,11 @@ def keeping_sizes() -> Iterator[None]:
         intercepted(internals.FakeTensor, "cov", _covariance),
         intercepted(torch, "corrcoef", _correlation),
         intercepted(internals.FakeTensor, "corrcoef", _correlation),
+        intercepted(tracing.KERNELS, "cdist", _where_dynamic(_cdist)),
         intercepted(torch, "istft", _where_dynamic(_istft)),
         intercepted(tracing.LAYER_KERNELS, "pad_sequence", _where_dynamic(_pad_sequence)),
         tracing.with_symbolic_broadcasts(),
+        tracing.with_plain_reshapes(),
         tracing.with_counts_from_zero(),
     ):
         yield
@@ -80,6 +83,16 @@ def _kron(input: Tensor, other: Tensor) -> Tensor:
     a, b = (x[(None,) * (rank - x.dim())] for x in (input, other))
     products = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
     return products.reshape([m * n for m, n in zip(a.shape, b.shape)])
+
+
+def _cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
+    """Torch would choose between differences and a matrix product by the example's rows."""
+    rows = [each.shape[-2] for each in (x, y) if each.dim() > 1]
+    if p != 2 or compute_mode or len(rows) < 2 or all(isinstance(each, int) for each in rows):
+        return NotImplemented
+    if any(isinstance(each, int) and each > MOST_ROWS_BY_DIFFERENCES for each in rows):
+        return torch.ops.aten.cdist(x, y, p, 1)  # always by the product
+    return torch.ops.aten._cdist_forward(x, y, p, None)
 
 
 def _pad_sequence(rows: Sequence[Tensor], batch_first: bool, value: float, side: str) -> Tensor:

@@ -20,6 +20,11 @@ def losses(x):
     return functional.cross_entropy(x, x.argmin(1), reduction="none")
 
 
+def distances(x):
+    few, many = 9 + torch.eye(2), 9 + torch.eye(30, 2)
+    return torch.cdist(x, few), torch.cdist(x, many), torch.cdist(x[x[:, 0] > -1][None] + 9, x)
+
+
 # Each has the sizes of the first axis that it is called with.
 FORMS = {
     "istft to the input's length": (lambda x: resynthesised(x.T, x.shape[0]), (64, 41)),
@@ -29,6 +34,8 @@ FORMS = {
     "unique": (lambda x: x.round().unique(return_inverse=True, return_counts=True), (3, 1, 0)),
     "gather": (lambda x: (x.gather(0, x.argsort(0)), x.gather(1, x.argsort(1))), (3, 1, 0)),
     "pad_sequence": (lambda x: torch.nn.utils.rnn.pad_sequence([x, x[x[:, 0] > 0], x[:1]], True, 7, "left"), (3, 5)),
+    "cdist": (distances, (30, 3, 60, 1)),
+    "a view whose axes the example's sizes line up with": (lambda x: x.view(2, -1).sum(0), (2, 3, 4)),
     "cross_entropy": (losses, (3, 5)),
 }
 

@@ -5,10 +5,12 @@ import math
 import torch
 
 from fxhlo_maps import hlo
-from fxhlo_maps.hlo import TensorType, Value
+from fxhlo_maps.hlo import TensorType, Value, sizes
 from fxhlo_maps.registry import rule
 
 aten = torch.ops.aten
+
+MOST_ROWS_BY_DIFFERENCES = 25  # beyond which eager finds Euclidean distances by a matrix product
 
 
 def _differences(x: Value, y: Value) -> Value:
@@ -17,8 +19,23 @@ def _differences(x: Value, y: Value) -> Value:
 
 
 @rule(aten._cdist_forward, widen="x y")
-def cdist(x: Value, y: Value, p: float, compute_mode: int | None = None) -> Value:
-    """`compute_mode` only allows a less accurate way to the same result."""
+def cdist(x: Value, y: Value, p: float, compute_mode: int | None, *, out: TensorType) -> Value:
+    """For static sizes, `torch.cdist` has made the choice already."""
+    rows = x.shape[-2], y.shape[-2]
+    if p != 2 or compute_mode or sizes.is_static(rows):
+        return _by_differences(x, y, p)
+    are_many = hlo.as_value(sizes.maximum(*rows) > MOST_ROWS_BY_DIFFERENCES, torch.bool)
+    result = TensorType(out.shape, x.dtype)
+    return hlo.cond(are_many, lambda: [_by_product(x, y)], lambda: [_by_differences(x, y, p)], [result])[0]
+
+
+def _by_product(x: Value, y: Value) -> Value:
+    columns = hlo.move_axis(y, -1, -2)
+    xx, yy = hlo.reduce_sum(x * x, [x.rank - 1], True), hlo.reduce_sum(columns * columns, [y.rank - 2], True)
+    return hlo.sqrt(hlo.maximum(xx + yy - 2 * hlo.matmul(x, columns), 0))
+
+
+def _by_differences(x: Value, y: Value, p: float) -> Value:
     gaps = abs(_differences(x, y))
     last = [gaps.rank - 1]
     if p == math.inf:
@@ -55,7 +72,7 @@ def _pair_numbers(n: hlo.Size) -> Value:
 
 @rule(aten.pdist, aten._pdist_forward, widen="x")
 def pdist(x: Value, p: float, *, out: TensorType) -> Value:
-    return hlo.scatter(hlo.full(out.shape, 0, x.dtype), [_pair_numbers(x.shape[0])], [0], cdist(x, x, p))
+    return hlo.scatter(hlo.full(out.shape, 0, x.dtype), [_pair_numbers(x.shape[0])], [0], _by_differences(x, x, p))
 
 
 @rule(aten._pdist_backward, widen="gradient x distances")
