@@ -15,7 +15,7 @@ from fxhlo_maps.hlo import TensorType, Value
 from fxhlo_maps.hlo.builder import current, emit_many, string_attribute
 from fxhlo_maps.rules.reductions import over_axes, sorting
 
-_SHORTEST = 256
+_SHORTEST, _SHORTEST_TO_COUNT = 256, 2**13
 _INDEX_BITS = 2**32 - 1
 _LARGEST_SHARE_OF_TOP = 8  # a heap for more than an eighth of a row costs as much as a sort
 
@@ -46,7 +46,9 @@ def sort(op: Any, x: Value, *others: Value) -> Sequence[Value] | None:
                 user.result.replace_all_uses_with(both[user.operands[0].result_number].handle)
         return None
     if hlo.is_integer(x.dtype) and next(iter(op.results[1].uses), None) is None:
-        return [hlo.reverse(_ascending(x, axis), [axis] * descending), *others]
+        is_long_vector = x.rank == 1 and x.numel >= _SHORTEST_TO_COUNT
+        ordered = _counted_if_dense(x) if is_long_vector else _ascending(x, axis)
+        return [hlo.reverse(ordered, [axis] * descending), *others]
     if keys is None:
         return None
     return picked(_ascending(_with_indices(keys, axis), axis) & _INDEX_BITS)
@@ -115,6 +117,23 @@ def _ascending(x: Value, axis: int) -> Value:
     (ordered,) = hlo.sort([x], axis, lambda a, b: a[0] < b[0])
     ordered.handle.owner.attributes["is_stable"] = current().attribute("false")
     return ordered
+
+
+def _counted_if_dense(x: Value) -> Value:
+    """A counting sort, for integers that span less than their number, as ids and labels do."""
+    least, most = (extreme(x, [0]).to(torch.int64) for extreme in (hlo.reduce_min, hlo.reduce_max))
+
+    def at_most(numbers: Value) -> Value:
+        """How many of them are at most 0, at most 1, and so on."""
+        counts = hlo.scatter(hlo.full([x.numel + 1], 0, torch.int64), [numbers], [0], 1, combine=hlo.add)
+        return hlo.cumulative_sum(hlo.slice_axis(counts, 0, 0, x.numel), 0)
+
+    def counted() -> list[Value]:
+        ends = at_most(x.to(torch.int64) - least)  # of each value's run
+        return [(least + at_most(ends)).to(x.dtype)]
+
+    span = most - least  # negative if it overflows
+    return hlo.cond((span >= 0) & (span < x.numel), counted, lambda: [_ascending(x, 0)], [x.type])[0]
 
 
 def _leading(users: Sequence[Any], axis: int) -> int | None:

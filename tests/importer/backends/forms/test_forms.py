@@ -39,6 +39,19 @@ def test_sorts(dtype):
     assert_form(sorts, (awkward(dtype, 2, 300, 2),), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint8], ids=str)
+def test_a_long_vector_of_integers_is_counted_or_sorted_by_its_span(dtype):
+    def sorts(x):
+        return x.sort().values, (x + 1).sort(descending=True).values
+
+    n, least, most = 2**13, torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    order = torch.randperm(n)
+    program = fxhlo.export(sorts, (order.to(dtype),))
+    for x in (order - 5, order * 0, order % 7 + least, most - order % 7, order + (order > 0), order * (most // n)):
+        assert_same(program(x.to(dtype)), sorts(x.to(dtype)))
+    assert "scatter" in program.compiled_text(x.to(dtype))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int16], ids=str)
 def test_top_k_takes_the_first_of_equals(dtype):
     x = awkward(dtype, 2, 400, 3)
