@@ -1,6 +1,5 @@
 """Keeps XLA from changing a module's arithmetic. Nothing here changes what the module means."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def round_products(module: Any) -> None:
     with editing.editing(module):
         for operation in filter(_is_product, operations_in(module.operation)):
             if editing.dtype_of(operation.result).is_floating_point and _reaches_sum(operation.result):
-                editing.wrap(operation, _opaque)
+                editing.wrap(operation, repeated_axes.computed)
 
 
 def _is_product(operation: Any) -> bool:
@@ -75,11 +74,6 @@ def _reaches_sum(product: Any) -> bool:
                 seen.add(user)
                 pending += user.results
     return False
-
-
-def _opaque(x: Value) -> Value:
-    """The same value, by two cheap instructions that LLVM does not see through."""
-    return hlo.select(hlo.is_nan(x), math.nan, x)
 
 
 def rounded_quotient(division: Any, x: Value, y: Value) -> Value | None:

@@ -35,7 +35,10 @@ def keep_from_reductions(module: Any) -> None:
 
 
 def computed(x: Value) -> Value:
-    """The same value, by an op that YNNPACK does not take. Under JAX's options, XLA drops a barrier too early."""
+    """The same value, by two cheap ops that YNNPACK does not take and LLVM does not see through.
+
+    A barrier would not do: under JAX's options, XLA drops it too early.
+    """
     if x.dtype.is_floating_point:
         return hlo.select(hlo.is_nan(x), math.nan, x)
     return hlo.select(x == 0, 0, x) if hlo.is_integer(x.dtype) else x

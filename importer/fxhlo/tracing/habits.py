@@ -18,7 +18,7 @@ from fxhlo.adapters.patching import assigned, intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
-from fxhlo.tracing import arrays, constructors, numpy_floats, rewriting, sparse
+from fxhlo.tracing import arrays, constructors, numpy_floats, sparse, syntax
 from fxhlo.tracing.blocks import Items, Span
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps.errors import UnsupportedError
@@ -327,9 +327,9 @@ _SYMBOLIC: dict[Any, Callable[..., Any]] = {
     builtins.min: _extreme(torch.sym_min),
     builtins.max: _extreme(torch.sym_max),
     **dict.fromkeys(arrays.MAKERS, arrays.made),
-    **{getattr(np, name): arrays.cast for name in rewriting.CASTS},
+    **{getattr(np, name): arrays.cast for name in syntax.CASTS},
     np.arange: arrays.counted,
-    **{getattr(torch, name): constructors.constructed for name in rewriting.CONSTRUCTORS},
+    **{getattr(torch, name): constructors.constructed for name in syntax.CONSTRUCTORS},
     **{getattr(torch.sparse, f"{kind}Tensor"): sparse.constructed for kind in ("Float", "Double")},
-    **{getattr(math, name): functools.partial(_by_tensor, name) for name in rewriting.TENSOR_FUNCTIONS},
+    **{getattr(math, name): functools.partial(_by_tensor, name) for name in syntax.TENSOR_FUNCTIONS},
 }

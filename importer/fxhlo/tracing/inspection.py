@@ -17,7 +17,7 @@ from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters.patching import assigned, intercepted
 from fxhlo.capture import locations
 from fxhlo.capture.graphs import type_of
-from fxhlo.tracing import rewriting
+from fxhlo.tracing import syntax
 from fxhlo.tracing.arrays import Array
 from fxhlo.tracing.blocks import Span
 from fxhlo.tracing.questions import Questions
@@ -84,7 +84,7 @@ def _text(paths: Questions, name: str, original: Any, number: Any, *format: Any)
     frame = sys._getframe(2)
     if not (_is_users(frame) and paths.facts.from_data(type_of(number))) or paths.recorder.is_inside:
         return original(number, *format)
-    if rewriting.only_reports(frame):
+    if syntax.only_reports(frame):
         return "?"
     return getattr(type(_STANDS_FOR[type(number)])(number), name)(*format)
 

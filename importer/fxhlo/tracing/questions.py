@@ -13,7 +13,7 @@ import torch
 
 from fxhlo.adapters import autograd, tracing
 from fxhlo.capture import locations
-from fxhlo.tracing import rewriting
+from fxhlo.tracing import syntax
 from fxhlo.tracing.joining import RESULT
 from fxhlo.tracing.paths import Paths
 from fxhlo.tracing.plan import Site
@@ -102,7 +102,7 @@ class Questions(Paths):
         frames = [] if self.recorder.is_inside else locations.traced_frames()
         places = [*walk_tb(error.__traceback__)][::-1] if error else [(each, each.f_lineno) for each in frames]
         place = next((each for each in places if locations.is_users_file(each[0].f_code.co_filename)), None)
-        if place and (site := rewriting.conversion_at(*place)) and site not in self.plan.sites | self.plan.dropped:
+        if place and (site := syntax.conversion_at(*place)) and site not in self.plan.sites | self.plan.dropped:
             self.plan.with_numbers.add(site)
             self.plan.add(site)
 
@@ -151,4 +151,4 @@ def _sites_around(frame: FrameType) -> Iterator[Site]:
     if frame.f_code is autograd.MODULE_CALL:
         yield Site("module", type(frame.f_locals["self"]))
     elif locations.is_users_file(frame.f_code.co_filename):
-        yield from rewriting.sites_at(frame)
+        yield from syntax.sites_at(frame)

@@ -18,7 +18,7 @@ from fxhlo.capture.predicates import Side, When
 from fxhlo.python_state.holders import Holder
 from fxhlo.python_state.snapshot import Snapshot
 from fxhlo.python_state.unknown import Dependence, Unknown
-from fxhlo.tracing import rewriting
+from fxhlo.tracing import syntax
 from fxhlo.tracing.joining import GOES_ON, RESULT, Join, Outcome, Unjoinable
 from fxhlo.tracing.paths import Paths
 from fxhlo.tracing.plan import Site
@@ -171,7 +171,7 @@ class Region:
             if self.recorder.once("is the example's", self.paths.is_examples_path):
                 raise error
             return Failure(self.paths.untraced_message(locations.line_of(error)), error, is_raised=False)
-        if any(map(rewriting.catches, locations.traced_frames(self.frame))):
+        if any(map(syntax.catches, locations.traced_frames(self.frame))):
             self.plan.drop(self.site)
         said = next(iter(str(error).strip().splitlines()), "")
         where = locations.line_of(error) or f"{frame.f_code.co_filename}:{line}"

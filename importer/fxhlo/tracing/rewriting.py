@@ -8,29 +8,16 @@ import contextlib
 import copy
 import dis
 import functools
-import itertools
-import linecache
-import re
 from collections.abc import Collection, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from fxhlo.adapters.patching import with_constant
-from fxhlo.adapters.tracing import FLOAT_FUNCTIONS
 from fxhlo.python_state.snapshot import nested_in
+from fxhlo.tracing import syntax
 from fxhlo.tracing.plan import Site
 
 _HELPER = "<fxhlo's helper>"  # a constant in the new code, until the object itself takes its place
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_LOOPS = (ast.For, ast.While)
-_TESTS_OF_BINDING = {"locals", "eval", "exec", "NameError", "UnboundLocalError"}
-_REPORTS = re.compile(r"\b(print|log\w*|warn\w*|info|debug|error|write|\w*_check|_assert\w*)$")
-CONSTRUCTORS = [f"{kind}Tensor" for kind in ("", "Float", "Double", "Half", "Long", "Int", "Byte", "Bool")]
-CASTS = "bool_ uint8 int8 int16 int32 int64 float16 float32 float64".split()  # of NumPy
-TENSOR_FUNCTIONS = "exp expm1 log log10 log1p pow erf erfc atan2 hypot".split()  # of `math`
-_CONVERSIONS = {*"int float len range min max isnan isinf isfinite array asarray".split(), *FLOAT_FUNCTIONS}
-_CONVERSIONS |= {*CONSTRUCTORS, *TENSOR_FUNCTIONS, *CASTS, "arange"}
 
 _REGION = """
 {name} = {helper!r}.{kind}({site!r}, {stored!r}, {loaded!r})
@@ -42,153 +29,6 @@ while True:
     with {name}:
         BODY
 """
-
-
-@functools.lru_cache(64)
-def _parsed(source: str) -> ast.Module | None:
-    try:
-        return ast.parse(source)
-    except (SyntaxError, ValueError):
-        return None
-
-
-def _tree_of(file: str) -> ast.Module | None:
-    return _parsed("".join(linecache.getlines(file)))
-
-
-def _first_line(function: ast.FunctionDef) -> int:
-    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
-
-
-def _definition(frame: FrameType) -> ast.FunctionDef | None:
-    code, tree = frame.f_code, _tree_of(frame.f_code.co_filename)
-    return _definitions(tree).get((code.co_name, code.co_firstlineno)) if tree else None
-
-
-@functools.lru_cache(64)
-def _definitions(tree: ast.Module) -> dict[tuple[str, int], ast.FunctionDef]:
-    return {(each.name, _first_line(each)): each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)}
-
-
-def _own(nodes: Iterable[ast.AST], stop: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:
-    """These and all inside them, less what lies inside one of the `stop` kinds."""
-    for node in nodes:
-        yield node
-        if not isinstance(node, stop):
-            yield from _own(ast.iter_child_nodes(node), stop)
-
-
-def _has(nodes: Iterable[ast.AST], kinds: Any, stop: tuple[type, ...] = _SCOPES) -> bool:
-    return any(isinstance(node, kinds) for node in _own(nodes, stop))
-
-
-def _jumps(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """Each `break` and `continue` of a loop that lies around these."""
-    for node in _own(nodes, _SCOPES + _LOOPS):
-        if isinstance(node, ast.Break | ast.Continue):
-            yield node
-        elif isinstance(node, _LOOPS):
-            yield from _jumps(node.orelse)
-
-
-def _statements_at(function: ast.FunctionDef, line: int) -> list[ast.stmt]:
-    """Innermost first."""
-    statements = (node for node in _own(function.body) if isinstance(node, ast.stmt))
-    return [node for node in statements if _holds(node, line)][::-1]
-
-
-def sites_at(frame: FrameType) -> Iterator[Site]:
-    """The pieces of code around where a frame is that no jump leaves but at their end, smallest first."""
-    function, file = _definition(frame), frame.f_code.co_filename
-    if function is None or not _can_run_again(function):
-        return
-    for node in _statements_at(function, frame.f_lineno):
-        if _has([node], ast.Return):
-            break
-        if isinstance(node, _LOOPS) and not node.orelse:
-            yield Site("loop", file, node.lineno, node.col_offset)
-        if not any(_jumps([node])):
-            yield Site("statement", file, node.lineno, node.col_offset)
-    yield Site("function", file, function.lineno, function.col_offset)
-
-
-@functools.lru_cache(1024)
-def _can_run_again(function: ast.FunctionDef) -> bool:
-    def catches_all(node: ast.AST) -> bool:
-        return isinstance(node, ast.ExceptHandler) and "BaseException" in ast.unparse(
-            node.type or ast.Name("BaseException")
-        )
-
-    is_mangled = any(name.startswith("__") and not name.endswith("__") for name in _stored(function.body))
-    reaches_out = _has(function.body, (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal, ast.Match))
-    tests_binding = not _TESTS_OF_BINDING.isdisjoint(_loaded(function.body))
-    return not (is_mangled or reaches_out or tests_binding or any(map(catches_all, _own(function.body))))
-
-
-def catches(frame: FrameType) -> bool:
-    """Whether a frame is inside a `try` that has handlers."""
-    function, line = _definition(frame), frame.f_lineno
-    tries = [node for node in _statements_at(function, line) if isinstance(node, ast.Try)] if function else []
-    return any(node.handlers and line < node.handlers[0].lineno for node in tries)
-
-
-def only_reports(frame: FrameType) -> bool:
-    """Whether the statement that a frame is at raises, checks, prints or logs."""
-    function = _definition(frame)
-    for node in _statements_at(function, frame.f_lineno)[:1] if function else ():
-        callee = ast.unparse(node.value.func) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ""
-        return isinstance(node, ast.Raise | ast.Assert) or bool(_REPORTS.search(callee))
-    return False
-
-
-def identity_sites(functions: Iterable[FunctionType]) -> Iterator[Site]:
-    """Those of them that have an `is` with anything but None."""
-    for code in (function.__code__ for function in functions if identity_tests(function.__code__)):
-        tree = _tree_of(code.co_filename)
-        if node := tree and _definitions(tree).get((code.co_name, code.co_firstlineno)):
-            yield Site("is", code.co_filename, node.lineno, node.col_offset)
-
-
-@functools.lru_cache(8192)
-def identity_tests(code: CodeType) -> list[Any]:
-    """The instruction before each."""
-    pairs = (pair for each in nested_in(code) for pair in itertools.pairwise(dis.get_instructions(each)))
-    return [a for a, b in pairs if b.opname == "IS_OP" and (a.opname, a.argval) != ("LOAD_CONST", None)]
-
-
-def conversion_at(frame: FrameType, line: int) -> Site | None:
-    """The function of a frame, or around its comprehension, if this line of it calls `int`, `len` or their kin."""
-    function, tree = _definition(frame), _tree_of(frame.f_code.co_filename)
-    if tree and frame.f_code.co_name.startswith("<"):
-        around = (each for each in _definitions(tree).values() if _holds(each, line))
-        function = max(around, key=lambda each: each.lineno, default=None)
-    calls: Any = filter(_is_conversion, ast.walk(function)) if function else ()
-    if function and any(call.lineno <= line <= call.end_lineno for call in calls):
-        return Site("numbers", frame.f_code.co_filename, function.lineno, function.col_offset)
-    return None
-
-
-def _is_conversion(node: ast.AST) -> bool:
-    callee = node.func if isinstance(node, ast.Call) else None
-    return getattr(callee, "id", getattr(callee, "attr", None)) in _CONVERSIONS
-
-
-def _stored(nodes: Iterable[ast.AST]) -> list[str]:
-    names: set[Any] = set()
-    for node in _own(nodes, _SCOPES + _COMPREHENSIONS):
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            names.add(node.id)
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler):
-            names.add(node.name)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, _COMPREHENSIONS):
-            names |= {each.target.id for each in ast.walk(node) if isinstance(each, ast.NamedExpr)}
-    return sorted(names - {None})
-
-
-def _loaded(nodes: Iterable[ast.AST]) -> list[str]:
-    return sorted({each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)})
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -204,15 +44,15 @@ class _Rewriter(ast.NodeTransformer):
             return self._function(node)
         if not isinstance(node, ast.stmt):
             return self.generic_visit(node)
-        names = _stored([node]), _loaded([node])
+        names = syntax.stored([node]), syntax.loaded([node])
         loop, statement = self._site("loop", node), self._site("statement", node)
         node = self.generic_visit(node)
         block = self._loop(loop, node, *names) if loop else [node]
         return self._region(statement, node, block, *names) if statement else block
 
     def _function(self, node: ast.FunctionDef) -> ast.FunctionDef:
-        names = _stored(node.body), _loaded(node.body)
-        for call in filter(_is_conversion, [*ast.walk(node)]) if self._site("numbers", node) else ():
+        names = syntax.stored(node.body), syntax.loaded(node.body)
+        for call in filter(syntax.is_conversion, [*ast.walk(node)]) if self._site("numbers", node) else ():
             call.func = _located(_expression(f"{_HELPER!r}.symbolic(CALLEE)", CALLEE=call.func), call.func)  # type: ignore[attr-defined]
         for test in filter(_is_identity_test, [*ast.walk(node)]) if self._site("is", node) else ():
             _become_call(test)
@@ -220,7 +60,7 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if site := self._site("function", node):
             name = _name_of(site)
-            for jump in [each for each in _own(node.body) if isinstance(each, ast.Return)]:
+            for jump in [each for each in syntax.own(node.body) if isinstance(each, ast.Return)]:
                 _become_raise(jump, _expression(f"{name}.returning(VALUE)", VALUE=jump.value or ast.Constant(None)))
             node.body = self._region(site, node.body[0], node.body, *names)
             node.body.append(_located(ast.parse(f"return {name}.result").body[0], node.body[0]))
@@ -229,7 +69,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def _loop(self, site: Site, node: Any, stored: list[str], loaded: list[str]) -> list[ast.stmt]:
         name = _name_of(site)
-        for jump in [*_jumps(node.body)]:
+        for jump in [*syntax.jumps(node.body)]:
             _become_raise(jump, _expression(f"{name}.leaving({isinstance(jump, ast.Continue)})"))
         head: list[Any] = ast.parse(f"{name}.begin()").body
         if isinstance(node, ast.For):
@@ -313,13 +153,9 @@ def _compiled(tree: ast.Module, file: str) -> dict[tuple[str, int], CodeType]:
     return {(code.co_name, code.co_firstlineno): code for code in codes}
 
 
-def _holds(node: ast.stmt, line: int) -> bool:
-    return node.lineno <= line <= (node.end_lineno or 0)
-
-
 def _only(body: list[ast.stmt], line: int) -> list[Any]:
     """Of a file or a class, the statement that holds this line, with no other methods."""
-    kept = [copy.copy(node) for node in body if _holds(node, line) or getattr(node, "module", "") == "__future__"]
+    kept = [copy.copy(node) for node in body if syntax.holds(node, line) or getattr(node, "module", "") == "__future__"]
     for node in kept:
         if isinstance(node, ast.ClassDef):
             node.body = _only(node.body, line)
@@ -337,9 +173,9 @@ def _versions(tree: ast.Module, file: str, line: int, sites: frozenset[Site]) ->
 
 
 def _with_sites(code: CodeType, sites: Collection[Site]) -> CodeType | None:
-    key, tree = (code.co_name, code.co_firstlineno), _tree_of(code.co_filename) if sites else None
-    node = _definitions(tree).get(key) if tree else None
-    if not (tree and node and (own := frozenset(site for site in sites if _holds(node, site.line)))):
+    key, tree = (code.co_name, code.co_firstlineno), syntax.tree_of(code.co_filename) if sites else None
+    node = syntax.definitions(tree).get(key) if tree else None
+    if not (tree and node and (own := frozenset(site for site in sites if syntax.holds(node, site.line)))):
         return None
     old, new = (each.get(key) for each in _versions(tree, code.co_filename, node.lineno, own))
     return new if old and new and new.co_freevars == code.co_freevars and _are_alike(old, code) else None

@@ -43,6 +43,7 @@ from fxhlo.tracing import (
     rewriting,
     sequences,
     sparse,
+    syntax,
 )
 from fxhlo.tracing.blocks import Helper, Items
 from fxhlo.tracing.known_sizes import KnownSizes
@@ -111,13 +112,13 @@ def capture(
 
     with internals.one_trace_at_a_time(), internals.exporting_quietly():
         functions = functions_of(model)
-        identities = {*rewriting.identity_sites(functions)}
+        identities = {*syntax.identity_sites(functions)}
         attempts = itertools.count()
         while True:
             plan.is_single |= next(attempts) == _MOST_ATTEMPTS
             try:
                 with rewriting.rewritten(functions, plan.sites | identities, helper) as left:
-                    tests = (test for function in left for test in rewriting.identity_tests(function.__code__))
+                    tests = (test for function in left for test in syntax.identity_tests(function.__code__))
                     plan.has_symbolic_flags = not any(type(test.argval) is bool for test in tests)
                     route = python_state.Route(once, repeatedly, joined, trained or (), plan.has_symbolic_flags)
                     with inspection.with_eagers_types(functions):
