@@ -17,9 +17,8 @@ from fxhlo.tracing import quantized
 from fxhlo.tracing.quantized import Quantized
 from fxhlo.tracing.recorder import ModelRecorder
 from fxhlo.tracing.sequences import CELLS
+from fxhlo_maps.decompositions.observers import LEAST_SCALE
 from fxhlo_maps.errors import UnsupportedError
-
-_LEAST_SCALE = 6.1e-5  # below it, torch widens the range
 
 
 class _Layer(NamedTuple):
@@ -118,7 +117,7 @@ def _dynamic_linear(x: Tensor, layer: _Layer, reduce_range: bool = False) -> Ten
     low, high = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
     step = torch.where(high > low, (high - low) / top, 0.1)
     offset = (-low / step).clamp(0, top).round()
-    step = step.clamp(min=_LEAST_SCALE).float()
+    step = step.clamp(min=LEAST_SCALE).float()
     levels = (x * (1 / step) + offset.float()).round().clamp(0, 255) - offset.float()
     result = (levels.int() @ layer.centred().T).float() * (step * layer.weight_scale)
     return result if layer.bias is None else result + layer.bias

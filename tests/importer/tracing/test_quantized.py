@@ -1,5 +1,6 @@
 """Quantised models as `torch.ao` and torchao leave them."""
 
+import copy
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from torch.ao.quantization import quantize_fx
 
 import fxhlo
 from support import assert_matches_eager, assert_one_module_serves, assert_same
+from training_support import Loss, assert_gradients_match
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -188,3 +190,29 @@ def test_pairs_of_float4_are_bytes(tmp_path):
     assert_same([program(x), program(x), fxhlo.load(tmp_path)(x)], [model(x)] * 3)
     with pytest.raises(fxhlo.UnsupportedError, match="view it as uint8"):
         fxhlo.export(lambda x: x[1:], (x,))
+
+
+@pytest.mark.parametrize("kind", ["activation", "weight"])
+def test_the_fused_observers_of_quantisation_aware_training(kind):
+    model, x = getattr(ao.get_default_qat_qconfig("x86"), kind)(), torch.randn(6, 5)
+    x[1], x[2], x[3], x[4] = x[1].abs(), -x[2].abs(), 0, x[4] * 1e-4
+    if kind == "weight":
+        with pytest.raises(fxhlo.UnsupportedError, match="call the model once"):
+            fxhlo.export(model, (x,))
+        model(x)
+    program = fxhlo.export(model, (x,))
+    eager = copy.deepcopy(model)
+    for scale in (1, 3, 0.01):
+        assert_same(program(x * scale), eager(x * scale))
+    assert_same(dict(program.weights), {name: eager.state_dict()[name] for name in program.weights})
+    for switch in (ao.disable_observer, ao.disable_fake_quant):
+        assert_matches_eager(eager.apply(switch), (x * 5,), (x,))
+
+
+def test_a_network_in_quantisation_aware_training():
+    model = Loss(lambda x: x.square().sum())
+    layers = nn.Sequential(ao.QuantStub(), nn.Linear(5, 4), nn.Tanh())
+    layers.qconfig = ao.get_default_qat_qconfig("x86")
+    model, x = nn.Sequential(ao.prepare_qat(layers), model), torch.randn(6, 5)
+    model(x)
+    assert_gradients_match(model, (x,), (x * 2,))
