@@ -355,3 +355,8 @@ def test_a_size_from_data_that_is_broadcast():
     x, two, one = torch.randn(3), torch.tensor([True, False, True]), torch.tensor([False, True, False])
     assert_matches_eager(scaled, (x, two, two), (x, two, one))
     assert fxhlo.check(scaled, (x, two, one)).ok
+
+
+def test_a_dict_whose_keys_come_in_another_order():
+    a, b = torch.randn(2, 3)
+    assert_matches_eager(lambda parts: torch.cat([*parts[0].values()]), ([dict(a=a, b=b)],), ([dict(b=b, a=a)],))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fxhlo.adapters.torch_internals import pytree
-from fxhlo.signature import Structure
+from fxhlo.signature import Structure, objects
 from fxhlo.signature.structure import child_keys
 from fxhlo_maps import hlo
 from fxhlo_maps.errors import ArchiveError
@@ -145,4 +145,4 @@ def _fields_of(argument: Any) -> Mapping[Any, Any]:
     parts, tree = pytree.tree_flatten(argument, is_leaf=lambda part: part is not argument)
     if not tree.is_leaf():
         return dict(zip(child_keys(tree), parts))
-    return {name: value for name, value in getattr(argument, "__dict__", {}).items() if value is not None}
+    return {name: value for name, value in objects.attributes_of(argument).items() if value is not None}

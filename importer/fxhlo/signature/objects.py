@@ -81,12 +81,17 @@ def _parts(value: Any) -> tuple[dict[Any, Any], dict[str, Any]] | None:
         return None
     if kind.__module__.startswith(("fxhlo.tracing", "fxhlo.python_state", "torch._numpy")):
         return None
-    slots = [name for each in kind.__mro__ for name, member in vars(each).items() if inspect.ismemberdescriptor(member)]
-    attributes = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
-    attributes |= vars(value) if kind.__dictoffset__ else {}
+    attributes = attributes_of(value)
     if isinstance(value, collections.UserDict):
         return attributes.pop("data"), attributes
     return dict(enumerate(value) if base is list else base.items(value) if issubclass(base, dict) else ()), attributes
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    kind = type(value)
+    slots = [name for each in kind.__mro__ for name, member in vars(each).items() if inspect.ismemberdescriptor(member)]
+    attributes = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
+    return attributes | (vars(value) if kind.__dictoffset__ else {})
 
 
 def boxed(nest: Any, inside: frozenset[int] = frozenset()) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,6 +13,8 @@ import torch
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.signature import objects
 from fxhlo_maps.errors import InputError
+
+_DICTS = (dict, OrderedDict, defaultdict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ class Structure:
     @functools.cached_property
     def _takes_objects(self) -> bool:
         return any(map(objects.has_boxes, self.parameters.values()))
+
+    @functools.cached_property
+    def takes_dicts(self) -> bool:
+        return any(map(_has_keys, self.parameters.values()))
+
+    def is_ordered_like(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """`flatten` goes by keys, but a model that iterates over a dict sees their order."""
+        given = objects.boxed(self._in_order(args, kwargs))
+        return all(map(_keeps_order, self.parameters.values(), map(pytree.tree_structure, given)))
 
     def leaves_of(self, tree: pytree.TreeSpec, argument: Any) -> list[Any]:
         return tree.flatten_up_to(argument)
@@ -85,6 +96,20 @@ class Structure:
         if objects.has_boxes(self.outputs):
             return lambda leaves: objects.unboxed(rebuild(leaves))
         return operator.itemgetter(0) if self.outputs.is_leaf() else rebuild
+
+
+def _has_keys(tree: pytree.TreeSpec) -> bool:
+    return (tree.type in _DICTS and tree.num_children > 1) or any(map(_has_keys, tree.children()))
+
+
+def _keeps_order(tree: pytree.TreeSpec, given: pytree.TreeSpec) -> bool:
+    if tree.type in _DICTS and given.type in _DICTS and (keys := _keys(tree)) != _keys(given):
+        return {*keys} != {*_keys(given)}  # other keys are for `flatten` to refuse
+    return all(map(_keeps_order, tree.children(), given.children()))
+
+
+def _keys(tree: pytree.TreeSpec) -> list[Any]:
+    return tree.context[1] if tree.type is defaultdict else tree.context
 
 
 def _has_own_order(tree: pytree.TreeSpec) -> bool:

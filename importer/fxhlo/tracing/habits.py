@@ -18,7 +18,7 @@ from fxhlo.adapters.patching import assigned, intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture.graphs import type_of
 from fxhlo.capture.predicates import Side, When
-from fxhlo.tracing import arrays, constructors, numpy_floats, sparse, syntax
+from fxhlo.tracing import arrays, constructors, numpy_floats, sparse, syntax, zero_tangents
 from fxhlo.tracing.blocks import Items, Span
 from fxhlo.tracing.questions import Questions
 from fxhlo_maps.errors import UnsupportedError
@@ -41,6 +41,7 @@ def allowed(paths: Questions) -> Iterator[None]:
     paths.recorder.replaced |= dict.fromkeys(
         _SQUEEZES if paths.plan.is_single else (), functools.partial(_squeeze, paths)
     )
+    paths.recorder.replaced |= zero_tangents.kernels() if paths.plan.has_autograd else {}
     with contextlib.ExitStack() as undo:
         for name, method in methods.items():
             undo.enter_context(intercepted(internals.FakeTensor, name, functools.partial(method, paths)))
@@ -64,7 +65,7 @@ def _are_equal(paths: Questions, a: Tensor, b: Tensor) -> bool:
     return a.dim() == b.dim() and all(m == n for m, n in zip(a.shape, b.shape)) and paths.decide((a == b).all())
 
 
-def _max_pool(paths: Questions, *args: Any) -> Tensor:
+def max_pool(*args: Any) -> Tensor:
     """The form without indices would fix a dynamic length."""
     return aten.max_pool1d_with_indices(*args)[0]
 
@@ -88,7 +89,7 @@ def _drawn(draw: Any, paths: Questions, size: Any, *, generator: Any, **kwargs: 
 
 _SQUEEZES = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _REPLACED: dict[Any, Callable[..., Any]] = {
-    aten.max_pool1d.default: _max_pool,
+    aten.max_pool1d.default: lambda paths, *args: max_pool(*args),
     **{getattr(aten.where, form): _where for form in ("self", "Scalar", "ScalarSelf", "ScalarOther")},
     **{op.generator: functools.partial(_drawn, op.default) for op in (aten.rand, aten.randn)},
     aten.is_nonzero.default: Questions.decide,

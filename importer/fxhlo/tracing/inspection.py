@@ -70,8 +70,9 @@ def allowed(paths: Questions) -> Iterator[None]:
                 undo.enter_context(intercepted(kind, name, functools.partial(_text, paths, name)))
         for name in ("register_hook", "retain_grad", "detach_", "requires_grad_", "__setattr__"):
             undo.enter_context(intercepted(fake, name, functools.partial(_change, paths)))
-        reads = property(functools.partial(_requires_grad, paths), Tensor.requires_grad.__set__)
-        undo.enter_context(assigned(fake, "requires_grad", reads))
+        for name in ("requires_grad", "grad_fn", "is_leaf"):
+            reads = property(functools.partial(_of_autograd, paths, name), getattr(Tensor, name).__set__)
+            undo.enter_context(assigned(fake, name, reads))
         yield
 
 
@@ -96,10 +97,12 @@ def _change(paths: Questions, original: Any, x: Tensor, *args: Any, **kwargs: An
     return original(x, *args, **kwargs)
 
 
-def _requires_grad(paths: Questions, x: Tensor) -> bool:
-    if _is_users(sys._getframe(1)) and paths.regions:
+def _of_autograd(paths: Questions, name: str, x: Tensor) -> Any:
+    """`torch.autograd.functional` gives zeros, without a word, for a result that requires no gradient."""
+    asker = sys._getframe(1)
+    if (_is_users(asker) or asker.f_globals is vars(torch.autograd.functional)) and paths.regions:
         if not paths.plan.has_autograd and torch.is_grad_enabled() and not isinstance(x, torch.nn.Parameter):
             paths.plan.use_autograd()
         if site := paths.recorder.partly_differentiated.get(storage.identity(x)):
             paths.plan.drop(site)
-    return Tensor.requires_grad.__get__(x)
+    return getattr(Tensor, name).__get__(x)

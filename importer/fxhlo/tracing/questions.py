@@ -149,6 +149,7 @@ def _sites_within(region: Region) -> Iterator[tuple[FrameType, Site]]:
 
 def _sites_around(frame: FrameType) -> Iterator[Site]:
     if frame.f_code is autograd.MODULE_CALL:
-        yield Site("module", type(frame.f_locals["self"]))
+        if not isinstance(module := frame.f_locals["self"], torch.jit.ScriptModule):  # whose class has no `forward`
+            yield Site("module", type(module))
     elif locations.is_users_file(frame.f_code.co_filename):
         yield from syntax.sites_at(frame)

@@ -56,7 +56,7 @@ class Sparse:
 
     def __mul__(self, factor: float) -> "Sparse":
         if not isinstance(factor, int | float):
-            return NotImplemented
+            raise UnsupportedError("a sparse matrix can be multiplied elementwise only by a number; use to_dense")
         return Sparse(self._rows, self._columns, self._entries * factor, self.shape, self.layout)
 
     __rmul__ = __mul__

@@ -326,3 +326,23 @@ def test_a_truth_from_data_that_is_compared_with_a_flag(flag):
         return x + 1 if (x[x > 0].shape[0] > 1) == flag else x - 1
 
     assert_matches_eager(chosen, (torch.tensor([1.0, 2, -1]),), (torch.tensor([1.0, -2, -1]),))
+
+
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * 2 if bool(x.sum() > 0) else x
+
+
+def test_a_scripted_module_that_branches_on_data():
+    x = torch.rand(3)
+    assert_matches_eager(nn.Sequential(torch.jit.script(Gate())), (x,), (-x,))
+
+
+def test_a_loaded_program_takes_a_dataclass_with_slots(tmp_path):
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Pair:
+        x: torch.Tensor
+        y: torch.Tensor
+
+    fxhlo.export(lambda pair: pair.x - pair.y, (pair := Pair(*torch.randn(2, 3)),)).save(tmp_path)
+    assert_same(fxhlo.load(tmp_path)(pair), pair.x - pair.y)
