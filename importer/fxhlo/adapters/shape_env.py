@@ -1,8 +1,11 @@
 """The private parts of torch that show which questions a trace asks about sizes."""
 
 import contextlib
+import contextvars
 import functools
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
@@ -23,6 +26,11 @@ _OPERATIONS = {
 }
 _PLUMBING = {torch.__file__, sym_node.__file__, symbolic_shapes.__file__, __file__, intercepted.__code__.co_filename}
 _BUILTINS = {"_tensor_min_max", "_tensor_min_max.<locals>.<lambda>"}  # export's own `min` and `max`
+_OF_STRIDES = {
+    torch._prims_common.check_contiguous_sizes_strides.__code__,
+    *torch._prims_common.compute_elementwise_output_logical_to_physical_perm.__code__.co_consts,  # `should_swap`
+}
+_choosing = contextvars.ContextVar("choosing", default=False)
 _DYNAMO = {"SymNodeVariable.evaluate_expr", "run_node"}
 
 
@@ -36,10 +44,19 @@ class Listener(Protocol):
     def needs_guard(self, frame: FrameType, has_default: bool) -> bool:
         """Whether the results could depend on this asker's answer, and not only their strides."""
 
+    def laid_out(self, question: SymNode) -> None:
+        """Torch has asked something only to choose strides. The answer is the hint, and torch keeps no guard on it."""
+
+    def guarded(self, numbers: range) -> None:
+        """Torch has just made these guards."""
+
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """To Python code. What torch's C++ asks, it asks to choose strides or to take a shortcut."""
+def listening(listener: Listener, models_env: Any = None) -> Iterator[None]:
+    """To Python code. What torch's C++ asks, it asks to choose strides or to take a shortcut.
+
+    `laid_out` and `guarded` are heard only of `models_env`, in which a model is being traced.
+    """
 
     def compute(operation: Callable[..., Any], original: Callable[..., SymNode], *operands: SymNode) -> SymNode:
         result = original(*operands)
@@ -51,7 +68,13 @@ def listening(listener: Listener) -> Iterator[None]:
         frame, has_default = _asker(), size_oblivious or default.get("fallback_value") is not None
         if _is_about_one(node, has_default) and not (frame and listener.needs_guard(frame, has_default)):
             return bool(node.hint)
-        answer = original(env, node, size_oblivious, **default)
+        is_about_strides = (frame and frame.f_code in _OF_STRIDES) or (_choosing.get() and not _is_a_check(node))
+        if env is models_env and is_about_strides and _is_open(env, node):
+            listener.laid_out(node)
+            return bool(node.hint)
+        before, answer = len(env.guards), original(env, node, size_oblivious, **default)
+        if env is models_env and len(env.guards) > before:
+            listener.guarded(range(before, len(env.guards)))
         if frame:
             listener.decided(frame, node, has_default)
         return answer
@@ -73,6 +96,26 @@ def _is_about_one(question: SymNode, has_default: bool) -> bool:
     holds = test if question.hint else test.negated
     general = [(sympy.Ne, 1), *([(sympy.Gt, 1), (sympy.Ge, 2)] if has_default else [])]
     return (type(holds), holds.rhs) in general and not holds.lhs.is_Symbol
+
+
+def view_or_copy(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one that chooses between the two. Apart from its checks, all that it asks is about strides."""
+    token = _choosing.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _choosing.reset(token)
+
+
+def _is_a_check(question: SymNode) -> bool:
+    """Of what an op requires, or of whether there are no elements."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 8)
+    return getattr(question.expr, "rhs", 0) == 0 or any(each.f_code.co_name == "expect_true" for each, _ in callers)
+
+
+def _is_open(env: ShapeEnv, question: SymNode) -> bool:
+    """Whether only the example could answer it."""
+    return question.hint is not None and env._maybe_evaluate_static(question.expr) is None
 
 
 def _asker() -> FrameType | None:

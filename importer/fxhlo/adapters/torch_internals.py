@@ -179,6 +179,10 @@ def remembering_results() -> contextlib.AbstractContextManager[None]:
     return intercepted(proxy_tensor, "_extract_tensor_metadata", fake_results.remember(_fake_mode()).described)
 
 
+def current_shape_env() -> ShapeEnv:
+    return _fake_mode().shape_env
+
+
 def _fake_mode() -> Any:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 

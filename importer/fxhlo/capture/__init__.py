@@ -47,6 +47,8 @@ class SizeFacts:
     declared: set[sympy.Symbol] = field(default_factory=set)  # those whose range the user gave, in a `Dim`
     guards: list[Any] = field(default_factory=list)
     decisions: list[Guard] = field(default_factory=list)  # see decisions.py; each reason is a source line
+    layouts: list[Guard] = field(default_factory=list)  # likewise; they count only where strides decide a value
+    lines: dict[Any, str] = field(default_factory=dict)  # of the guards
     may_be_fixed: bool = False  # whether the user has let the trace decide if some axes are dynamic
     fixed: dict[str, tuple[int, str]] = field(default_factory=dict)  # declared sizes that it has fixed, with the lines
 

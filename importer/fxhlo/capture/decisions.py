@@ -47,10 +47,12 @@ class Decisions:
         self._in_bodies: list[tuple[sympy.Basic, dict[sympy.Symbol, int], str]] = []
         self._given_to_bodies: dict[int, set[sympy.Expr]] = {}  # by their size in the example
         self._doubts: dict[sympy.Basic, bool] = {}
+        self._layouts: dict[sympy.Basic, str] = {}
+        self.guard_lines: dict[int, str] = {}  # by the number of torch's guard
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with shape_env.listening(self), intercepted(FakeTensor, "is_contiguous", self._is_contiguous):
+    def watching(self, models_env: Any = None) -> Iterator[None]:
+        with shape_env.listening(self, models_env), intercepted(FakeTensor, "is_contiguous", self._is_contiguous):
             yield
 
     def _is_contiguous(self, original: Any, x: FakeTensor, *args: Any, **kwargs: Any) -> bool:
@@ -80,10 +82,24 @@ class Decisions:
                 *(sorted(self._given_to_bodies.get(n, ()), key=str) for n in examples.values())
             ):
                 self._reasons.setdefault(sizes.substituted(condition, dict(zip(examples, outer))), line)
-        equal = {own: unsigned(shape_env.replaced(*torchs)) for own, torchs in self._symbols.items()}
-        guards = [Guard(sizes.substituted(each, equal), os.path.basename(line)) for each, line in self._reasons.items()]
+        guards = self._as_guards(self._reasons)
         self._reasons, self._results, self._in_bodies = {}, {}, []
         return [guard for guard in guards if self.is_in_doubt(guard.condition)]
+
+    def layouts(self) -> list[Guard]:
+        """The conditions under which each tensor has the strides that the trace gave it."""
+        return self._as_guards(self._layouts)
+
+    def _as_guards(self, lines: dict[sympy.Basic, str]) -> list[Guard]:
+        equal = {own: unsigned(shape_env.replaced(*torchs)) for own, torchs in self._symbols.items()}
+        return [Guard(sizes.substituted(each, equal), os.path.basename(line)) for each, line in lines.items()]
+
+    def laid_out(self, question: Any) -> None:
+        if (condition := _gives(self._unsigned(question), bool(question.hint))) not in self._layouts:
+            self._layouts[condition] = locations.users_line()
+
+    def guarded(self, numbers: range) -> None:
+        self.guard_lines |= dict.fromkeys(numbers, os.path.basename(locations.users_line()))
 
     def is_in_doubt(self, condition: Any) -> bool:
         """Whether it is false where some size is 0 or 1, and the others are as in the example or at their limits."""

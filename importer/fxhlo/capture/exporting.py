@@ -42,16 +42,17 @@ def export(
         # The tracer and its fake mode exist only once the export has begun.
         locations.record_lines()
         internals.stop_recording_assignments()
+        envs.append(internals.current_shape_env())
         with (
             internals.sparing_real_tensors(),
             internals.remembering_results(),
             fidelity.as_in_eager(),
             fidelity.stopping_export(),
-            decisions.watching(),
+            decisions.watching(envs[-1]),
         ):
             return around(call, args, kwargs)
 
-    specs, decisions = None, Decisions()
+    specs, decisions, envs = None, Decisions(), list[Any]()
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.exporting_quietly())
@@ -69,6 +70,10 @@ def export(
     locations.name_modules_in_bodies(exported.graph_module, module)
     captured = capture.from_exported(exported)
     captured.facts.decisions, captured.shows_contiguous = decisions.taken(), True
+    captured.facts.layouts = decisions.layouts()
+    if decisions.guard_lines:
+        guards = internals.traced_guards(envs[-1])
+        captured.facts.lines = {guards[number]: line for number, line in reversed(decisions.guard_lines.items())}
     inputs = [graphs.type_of(source.example) for source in captured.sources if source.is_input]
     for (index, axis), name in specs.axis_names().items() if specs else ():
         size = inputs[index] if axis is None else inputs[index].shape[axis]

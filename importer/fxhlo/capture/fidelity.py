@@ -12,14 +12,15 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import flex_attention
 
+from fxhlo.adapters import shape_env, tracing
 from fxhlo.adapters import torch_internals as internals
-from fxhlo.adapters import tracing
 from fxhlo.adapters.patching import intercepted, redirected
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import general_forms, locations, transformer_layers
 from fxhlo.capture.graphs import leaves
 from fxhlo.signature.input_rules import why_not_plain
 from fxhlo_maps.errors import UnsupportedError
+from fxhlo_maps.hlo import sizes
 
 aten = torch.ops.aten
 
@@ -31,6 +32,7 @@ def as_in_eager() -> Iterator[None]:
         general_forms.keeping_sizes(),
         intercepted(internals.FakeTensor, "contiguous", _contiguous),
         intercepted(internals.FakeTensor, "view", _view),
+        *(intercepted(internals.FakeTensor, name, shape_env.view_or_copy) for name in ("reshape", "flatten")),
         *(intercepted(internals.FakeTensor, name, _refuse_callback) for name in ("apply_", "map_", "map2_")),
         intercepted(torch, "einsum", _einsum),
         intercepted(torch.nn.Module, "to", functools.partial(_converted, "to")),
@@ -95,10 +97,10 @@ def _einsum(original: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
 
 def _contiguous(original: Callable[..., torch.Tensor], x: torch.Tensor, **memory_format: Any) -> torch.Tensor:
     """Torch records nothing where it gives `x` itself, although other strides would give a copy."""
-    result = original(x, **memory_format)
+    result = shape_env.view_or_copy(original, x, **memory_format)
     if result is not x or isinstance(x, torch.nn.Parameter) or not locations.is_models(sys._getframe(2)):
         return result
-    return aten.contiguous.default(aten.alias.default(x), **memory_format)
+    return shape_env.view_or_copy(aten.contiguous.default, aten.alias.default(x), **memory_format)
 
 
 def refuse_subclasses(owner: torch.nn.Module | None, inputs: Any) -> None:
@@ -122,8 +124,15 @@ def stopping_export() -> Iterator[None]:
         is_users = is_from_data and locations.is_users_file(sys._getframe(2).f_code.co_filename)
         return refuse(original) if is_users else original(x, *args)
 
+    def unless_fixed(original: Any, number: Any) -> Any:
+        """It would tie the module to the sizes that give this same `int`."""
+        is_users = locations.is_users_file(sys._getframe(2).f_code.co_filename)
+        return refuse(original) if is_users and sizes.is_symbolic(internals.expression(number)) else original(number)
+
     with contextlib.ExitStack() as undo:
         undo.enter_context(intercepted(internals.FakeTensor, "item", unless_users))
+        for kind in (torch.SymInt, torch.SymFloat):
+            undo.enter_context(intercepted(kind, "__int__", unless_fixed))
         for kind, name in itertools.product(internals.SYMBOLIC, ("__repr__", "__format__")):
             undo.enter_context(intercepted(kind, name, unless_users))
         for function in (torch.autograd.grad, torch.autograd.backward, forward_ad.enter_dual_level, flex_attention):

@@ -12,28 +12,40 @@ from torch.nn import functional
 from fxhlo.adapters import torch_internals as internals
 from fxhlo.adapters import tracing
 from fxhlo.adapters.patching import intercepted
+from fxhlo.capture import grids
 from fxhlo.capture.graphs import leaves
 from fxhlo_maps.rules.linalg.distances import MOST_ROWS_BY_DIFFERENCES
 
 
 @contextlib.contextmanager
 def keeping_sizes() -> Iterator[None]:
-    with (
-        intercepted(torch, "kron", _where_dynamic(_kron)),
-        intercepted(internals.FakeTensor, "kron", _where_dynamic(_kron)),
-        intercepted(torch, "masked_select", _select),
-        intercepted(internals.FakeTensor, "masked_select", _select),
-        intercepted(torch, "cov", _covariance),
-        intercepted(internals.FakeTensor, "cov", _covariance),
-        intercepted(torch, "corrcoef", _correlation),
-        intercepted(internals.FakeTensor, "corrcoef", _correlation),
-        intercepted(tracing.KERNELS, "cdist", _where_dynamic(_cdist)),
-        intercepted(torch, "istft", _where_dynamic(_istft)),
-        intercepted(tracing.LAYER_KERNELS, "pad_sequence", _where_dynamic(_pad_sequence)),
+    of_tensors: dict[str, Any] = {  # each is a function and a method
+        "kron": _where_dynamic(_kron),
+        "masked_select": _select,
+        "cov": _covariance,
+        "corrcoef": _correlation,
+        "tensor_split": _where_dynamic(_split),
+    }
+    of_dynamic_sizes: dict[tuple[Any, str], Any] = {
+        (tracing.KERNELS, "cdist"): _cdist,
+        (tracing.LAYER_KERNELS, "pad_sequence"): _pad_sequence,
+        (torch, "istft"): _istft,
+        (torch, "linspace"): grids.linspace,
+        (torch, "hann_window"): grids.hann_window,
+        (torch, "hamming_window"): grids.hamming_window,
+        (torch.fft, "fftfreq"): grids.frequencies,
+        (torch.fft, "rfftfreq"): grids.real_frequencies,
+    }
+    changes = (
+        *(intercepted(owner, *form) for form in of_tensors.items() for owner in (torch, internals.FakeTensor)),
+        *(intercepted(*place, _where_dynamic(form)) for place, form in of_dynamic_sizes.items()),
         tracing.with_symbolic_broadcasts(),
         tracing.with_plain_reshapes(),
         tracing.with_counts_from_zero(),
-    ):
+    )
+    with contextlib.ExitStack() as undo:
+        for change in changes:
+            undo.enter_context(change)
         yield
 
 
@@ -93,6 +105,13 @@ def _cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
     if any(isinstance(each, int) and each > MOST_ROWS_BY_DIFFERENCES for each in rows):
         return torch.ops.aten.cdist(x, y, p, 1)  # always by the product
     return torch.ops.aten._cdist_forward(x, y, p, None)
+
+
+def _split(input: Tensor, parts: Any = None, dim: int = 0, **by_name: Any) -> Any:
+    if type(parts) is not int or parts < 1 or by_name or not input.dim():
+        return NotImplemented
+    size, spare = input.shape[dim] // parts, input.shape[dim] % parts
+    return input.split([size + torch.sym_min(torch.sym_max(spare - part, 0), 1) for part in range(parts)], dim)
 
 
 def _pad_sequence(rows: Sequence[Tensor], batch_first: bool, value: float, side: str) -> Tensor:

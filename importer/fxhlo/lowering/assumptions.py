@@ -32,13 +32,16 @@ def ranges(facts: SizeFacts, names: Mapping[sympy.Symbol, str]) -> dict[str, int
     return found
 
 
-def guards(facts: SizeFacts, builder: Builder, named: Callable[[Any], Any]) -> tuple[Guard, ...]:
+def guards(
+    facts: SizeFacts, prepared: passes.Prepared, builder: Builder, named: Callable[[Any], Any]
+) -> tuple[Guard, ...]:
     """`named` writes a condition over the signature's names for sizes."""
-    decided = [Guard(condition, f"{_TRACED}, at {line}" if line else _TRACED) for condition, line in facts.decisions]
-    traced = [Guard(condition, _TRACED) for condition in facts.guards]
+    lines = [*facts.decisions, *((condition, facts.lines.get(condition)) for condition in facts.guards)]
+    lines += facts.layouts if prepared.reads_storage or prepared.strides_decide else ()
+    traced = [Guard(condition, f"{_TRACED}, at {line}" if line else _TRACED) for condition, line in lines]
     names = {unsigned(symbol): named(symbol) for symbol in builder.size_names}
     reasons: dict[sizes.Condition, str] = {}
-    for condition, reason in (*decided, *traced, *builder.guards.values()):
+    for condition, reason in (*traced, *builder.guards.values()):
         if sizes.symbols_in(condition := unsigned(hlo.resolved(condition))) <= names.keys():
             reasons.setdefault(sizes.substituted(condition, names), reason)
     return tuple(Guard(condition, reason) for condition, reason in reasons.items() if condition is not True)

@@ -201,7 +201,7 @@ class _Main:
             results,
             updates_of(arguments, results, self.state),
             assumptions.ranges(self.facts, self.names),
-            assumptions.guards(self.facts, self.builder, self._named),
+            assumptions.guards(self.facts, prepared, self.builder, self._named),
             self.captured.structure,
             assumptions.input_rules(self.captured, prepared),
             self.fixed_outputs,

@@ -27,6 +27,7 @@ class Prepared(NamedTuple):
     reads_storage: bool = False
     addressed: tuple[int, ...] = ()
     strided: tuple[int, ...] = ()  # the placeholders whose strides decide what a write reaches
+    strides_decide: bool = False  # those or any others
 
 
 def prepare_program(captured: Captured, lowerings: Lowerings) -> Prepared:
@@ -50,5 +51,7 @@ def prepare(graph: Graph, lowerings: Lowerings) -> Prepared:
         prepared = Prepared(graph)
     else:
         functionalizer = (PathFunctionalizer if has_paths else Functionalizer)(graph, lowerings.tracer)
-        prepared = Prepared(functionalizer.graph, *functionalizer.run(), deciding_inputs(graph, functionalizer.aliases))
+        prepared = Prepared(
+            functionalizer.graph, *functionalizer.run(), *deciding_inputs(graph, functionalizer.aliases)
+        )
     return prepared._replace(graph=nested(prepared.graph)) if has_paths else prepared

@@ -34,13 +34,16 @@ _FIXED_LAYOUT = {
 }
 
 
-def deciding_inputs(graph: Graph, aliases: Aliases) -> tuple[int, ...]:
-    """The positions of the placeholders that must lie as in the trace. What sizes must satisfy goes to the tracer."""
+def deciding_inputs(graph: Graph, aliases: Aliases) -> tuple[tuple[int, ...], bool]:
+    """The positions of the placeholders that must lie as in the trace, and whether strides decide any write at all.
+
+    What sizes must satisfy goes to the tracer.
+    """
     found: set[Node] = set()
-    for node in _deciding_nodes(graph, aliases):
+    for node in (deciding := _deciding_nodes(graph, aliases)):
         found.update(_inputs_behind(node))
         _keep_copying(node, aliases.tracer)
-    return tuple(index for index, node in enumerate(placeholders(graph)) if node in found)
+    return tuple(index for index, node in enumerate(placeholders(graph)) if node in found), bool(deciding)
 
 
 def _keep_copying(node: Node, tracer: Tracer) -> None:

@@ -110,7 +110,8 @@ def check_sizes(signature: Signature, values: Sizes, origins: Mapping[str, str])
         low, high = signature.ranges.get(symbol.name, (None, None))
         if (low is not None and value < low) or (high is not None and value > high):
             span = f"at least {low}" if high is None else f"at most {high}" if low is None else f"from {low} to {high}"
-            raise UntracedError(f"{told(symbol)}, but the program needs it to be {span}")
+            causes = (f" ({each.reason})" for each in signature.guards if fails(each.condition, {symbol: value}))
+            raise UntracedError(f"{told(symbol)}, but the program needs it to be {span}{next(causes, '')}")
     for symbol, value in values.items():
         if value > (bound := (signature.bounds or {}).get(symbol.name, value)):
             raise BoundError(f"{told(symbol)}, but its bound is {bound}")

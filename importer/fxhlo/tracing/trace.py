@@ -172,7 +172,7 @@ class Trace:
                     self.recorder.facts.without_renaming(),
                     tracing.answering(self.tracer.sandbox.env, paths.answer),
                     fidelity.as_in_eager(),
-                    self.tracer.decisions.watching(),
+                    self.tracer.decisions.watching(self.tracer.sandbox.env),
                     *(family.allowed(paths) for family in (habits, arrays, exits, higher_order, inspection)),
                     *(family.allowed() for family in (constructors, sequences, sparse)),
                     packed_weights.allowed(self.recorder, self.model),
@@ -197,7 +197,8 @@ class Trace:
         named = [op for op in self.options.named_ops() if schemas.is_composite(op)]
         # Where an option names a part of a product, such as `bmm`, both passes are to hold the parts that eager runs.
         detours = Lowerings(self.options, self.call.facts).detours - {*named}
-        kernels = {op: functools.partial(self.recorder.keep_whole, op) for op in named}
+        kernels: dict[Any, Any] = {torch.ops.aten.max_pool1d.default: habits.max_pool}
+        kernels |= {op: functools.partial(self.recorder.keep_whole, op) for op in named}
         kernels |= {op: functools.partial(self.recorder.note_view_or_copy, op) for op in VIEW_OR_COPY - {*named}}
         if self.is_training:
             kernels |= {op: kernel for op, kernel in products.KERNELS.items() if op not in detours}
@@ -311,7 +312,8 @@ class Trace:
         decisions += [Guard(unsigned(self._replaced(guard)), line) for guard, line in lines.items() if line]
         ranges = internals.ranges_of(sandbox.env.var_to_range) | facts.ranges
         guards = list(map(self._replaced, guards))
-        return replace(facts, ranges=ranges, names=names, guards=guards, decisions=decisions, fixed=fixed)
+        facts = replace(facts, guards=guards, decisions=decisions, layouts=self.tracer.decisions.layouts())
+        return replace(facts, ranges=ranges, names=names, fixed=fixed)
 
     def _replaced(self, size: Any) -> Any:
         """A size or a condition, without the symbols that the trace has since found equal to something else."""

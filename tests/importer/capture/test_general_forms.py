@@ -6,7 +6,8 @@ from torch.export import Dim
 from torch.nn import functional
 
 import fxhlo
-from support import assert_same, first_trace
+from support import assert_matches_eager, assert_same, first_trace
+from training_support import Loss, eager_gradients
 
 WINDOW = torch.hann_window(16)
 
@@ -25,6 +26,20 @@ def distances(x):
     return torch.cdist(x, few), torch.cdist(x, many), torch.cdist(x[x[:, 0] > -1][None] + 9, x)
 
 
+def in_windows(x):
+    padded = functional.pad(x.T, (0, -x.shape[0] % 4))
+    cropped = padded.view(2, -1, 4).softmax(2).flatten(1)[:, : x.shape[0]]
+    return cropped.contiguous(), cropped.reshape(-1), cropped + 1
+
+
+def top_third(x):
+    return x.topk(max(1, int(x.shape[0] * 0.3)), 0).values
+
+
+def windows(x):
+    return torch.hann_window(x.shape[0]), torch.hamming_window(x.shape[0], periodic=False, dtype=torch.float64)
+
+
 # Each has the sizes of the first axis that it is called with.
 FORMS = {
     "istft to the input's length": (lambda x: resynthesised(x.T, x.shape[0]), (64, 41)),
@@ -36,6 +51,13 @@ FORMS = {
     "pad_sequence": (lambda x: torch.nn.utils.rnn.pad_sequence([x, x[x[:, 0] > 0], x[:1]], True, 7, "left"), (3, 5)),
     "cdist": (distances, (30, 3, 60, 1)),
     "a view whose axes the example's sizes line up with": (lambda x: x.view(2, -1).sum(0), (2, 3, 4)),
+    "padding to whole windows, and cropping": (in_windows, (8, 9, 3, 1)),
+    "the same from an example that needs padding": (in_windows, (9, 8, 4)),
+    "a share of a size": (top_third, (9, 4, 20, 2)),
+    "tensor_split": (lambda x: (x.tensor_split(3), torch.tensor_split(x, 2, dim=0)), (6, 7, 11, 2)),
+    "linspace": (lambda x: torch.linspace(-1, 2.5, x.shape[0]) * x.T, (6, 7, 1)),
+    "windows": (windows, (6, 7, 1)),
+    "frequencies": (lambda x: (torch.fft.fftfreq(x.shape[0]), torch.fft.rfftfreq(x.shape[0], d=0.1)), (6, 7, 1)),
     "cross_entropy": (losses, (3, 5)),
 }
 
@@ -89,3 +111,25 @@ def test_least_squares(driver, a, b):
 
     args = torch.randn(a), torch.randn(b)
     assert_same(fxhlo.export(solved, args)(*args), solved(*args), rtol=1e-3, atol=1e-4)
+
+
+def test_a_write_that_padding_decides_the_reach_of():
+    def written(x):
+        padded = functional.pad(x.T + 1, (0, -x.shape[0] % 4)).contiguous()
+        padded[:, : x.shape[0]].reshape(-1).zero_()  # a view only where nothing was padded
+        return padded
+
+    for sizes in ((8, 9), (9, 8)):
+        assert_matches_eager(written, *((torch.randn(n, 2),) for n in sizes), dynamic_shapes=({0: "n"},))
+
+
+def test_a_guard_of_torchs_own_names_the_line():
+    program = first_trace(fxhlo.export(lambda x: x[8:] + 1, (torch.randn(12),), dynamic_shapes=({0: "n"},)))
+    with pytest.raises(fxhlo.InputError, match=r"at least 8 .* at test_general_forms.py:\d+"):
+        program(torch.randn(7))
+
+
+def test_the_gradient_of_max_pool1d_at_any_length():
+    model = Loss(lambda x, w: functional.max_pool1d(x * w, 2).square().sum(), w=torch.randn(2, 1))
+    program = first_trace(fxhlo.export_gradients(model, (torch.randn(2, 8),), dynamic_shapes=({1: "n"},)))
+    assert_same(program(x := torch.randn(2, 11)), eager_gradients(model, (x,)))
