@@ -26,15 +26,19 @@ class Nested(nn.Module):
         return {"y": y, "parts": [Pair(batch["pair"][0], y), None], "count": 3}
 
 
-@pytest.fixture(scope="module")
-def nested():
+def import_nested():
     args = ({"x": torch.randn(3), "pair": (torch.randn(3), torch.randn(3))}, torch.randn(2))
     kwargs = dict(power=2, mask=None, scale=torch.randn(3))
     return fxhlo.export(Nested(), args, kwargs), args, kwargs
 
 
-def test_structure_survives_and_names_bind_in_any_order(nested):
-    program, (batch, unused), kwargs = nested
+@pytest.fixture(scope="module")
+def nested():
+    return import_nested()
+
+
+def test_structure_survives_and_names_bind_in_any_order():
+    program, (batch, unused), kwargs = import_nested()  # its own, since keys in another order trace it again
     expected = Nested()(batch, unused, **kwargs)
     assert_same(program(batch, unused, **kwargs), expected)
     assert_same(program(dict(reversed(batch.items())), **dict(reversed(kwargs.items())), unused=unused), expected)
