@@ -31,7 +31,9 @@ def _dtype_of(tensor: Node | torch.Tensor) -> torch.dtype:
 
 
 def measured_symbols(step: Step) -> set[Any]:
-    """The sizes that this op finds in its data, as `nonzero` does."""
+    """The sizes that this op finds in its data, as `nonzero` does. A slice's new size follows from its bounds."""
+    if schemas.returns_view(step.node.target) or torch.Tag.view_copy in getattr(step.node.target, "tags", ()):
+        return set()
     literals = sizes.symbols_in(*graphs.leaves((step.node.args, step.node.kwargs)))
     return graphs.symbols_of(step.results) - graphs.symbols_of(step.inputs) - literals
 

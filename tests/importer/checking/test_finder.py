@@ -189,6 +189,18 @@ def test_sizes_and_numbers_from_data():
     assert fxhlo.check(model, args, **WRONG_SIN).first_divergence.op == "aten.sin.default"
 
 
+@pytest.mark.parametrize("dynamic_shapes", [None, ({0: "n"}, None)])
+@pytest.mark.parametrize("rows", [4, 1])
+def test_a_slice_whose_bounds_come_from_data(rows, dynamic_shapes):
+    def cropped(x, size):
+        return x[: int(size[0]), : int(size[1] / 2)].sin(), torch.slice_copy(x, 1, int(size[0]))
+
+    args = torch.randn(4, 5), torch.tensor([rows, 6])
+    assert fxhlo.check(cropped, args, dynamic_shapes=dynamic_shapes, every_node=True).ok
+    report = fxhlo.check(cropped, args, dynamic_shapes=dynamic_shapes, **WRONG_SIN)
+    assert [fault.ops for fault in report.faults] == ["aten.sin.default"]
+
+
 def test_a_fault_that_shows_only_in_later_state():
     class Clock(torch.nn.Module):
         def __init__(self):
