@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from fxhlo.capture import graphs
 from fxhlo.checking import kinds
 from fxhlo.checking.replay import Eager, Replay, Sizes, Step, outputs_of
 from fxhlo.checking.rounding import Expectation
+from fxhlo_maps.hlo import sizes
 
 KEPT_BYTES = 2**29  # of values between the inputs and the outputs. Others are computed again when they are needed.
 
@@ -25,7 +26,7 @@ class Reference:
         # The ops that give tensors, with tensors that have no values.
         self.outline: dict[Node, Step] = {}
         self.saturated: set[Node] = set()  # the ops whose results tell nothing of their inputs
-        replay = Replay(eager, self.inputs, self.output_nodes, known)
+        replay = Replay(eager, self.inputs, [*self.output_nodes, *_measuring_nodes(graph)], known)
         replay.learn_sizes()
         for step in replay.steps():
             room -= step.nbytes
@@ -39,7 +40,7 @@ class Reference:
             if step.tensors:
                 inputs_alone = {node: x if node.op == "get_attr" else _hollow(x) for node, x in step.inputs.items()}
                 self.outline[step.node] = replace(step, inputs=inputs_alone, results=_hollow(step.results))
-        self.sizes, self.outputs = replay.sizes, replay.outputs()
+        self.sizes, self.outputs = replay.sizes, replay.outputs()[: len(self.output_nodes)]
 
     def values(self, nodes: Iterable[Node]) -> dict[Node, Any]:
         wanted = list(dict.fromkeys(nodes))
@@ -74,6 +75,22 @@ class Reference:
             if not found.isdisjoint(node.all_input_nodes):
                 found.add(node)
         return found
+
+
+def _measuring_nodes(graph: Graph) -> list[Node]:
+    """The first to give each size that an op names in an expression. No edge need lead to them from the outputs."""
+    named, found = _named_symbols(graph), []
+    for node in graph.nodes if named else ():
+        if not isinstance(node.meta.get("val"), list | tuple) and (new := graphs.symbols_of([node]) & named):
+            named -= new
+            found.append(node)
+    return found
+
+
+def _named_symbols(graph: Graph) -> set[Any]:
+    arguments = graphs.leaves([(node.args, node.kwargs) for node in graph.nodes])
+    bodies = (each.graph for each in arguments if isinstance(each, GraphModule))
+    return sizes.symbols_in(*arguments).union(*map(_named_symbols, bodies))
 
 
 def hidden_nodes(graph: Graph, telling: Iterable[Any]) -> list[Node]:

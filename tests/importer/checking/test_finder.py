@@ -201,6 +201,18 @@ def test_a_slice_whose_bounds_come_from_data(rows, dynamic_shapes):
     assert [fault.ops for fault in report.faults] == ["aten.sin.default"]
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("sized", [lambda x, n: x[:n], lambda x, n: torch.ones(n, 3) * x[0]], ids=["slice", "ones"])
+def test_a_size_that_is_read_from_data_inside_a_branch(sized, sign):
+    def model(x, count):
+        return sized(x, count.item()).sum(0).sin() if x.sum() > 0 else x[0].sin()
+
+    args = sign * torch.rand(4, 3), torch.tensor(2)
+    report = fxhlo.check(model, args, every_node=True)
+    assert report.ok and report.is_complete
+    assert fxhlo.check(model, args, **WRONG_SIN).first_divergence.op == "aten.sin.default"
+
+
 def test_a_fault_that_shows_only_in_later_state():
     class Clock(torch.nn.Module):
         def __init__(self):
