@@ -136,16 +136,14 @@ class _Checker:
     def use(self, captured: capture.Captured, options: Options) -> None:
         """For the calls from here on."""
         self.runtime = import_captured(captured, options)
-        # Eager may put a longer table in the place of one that the module reads.
-        held = self.runtime.lowered.weights.tensors.keys() - self.runtime.signature.state.keys()
-        if tables := {name: each for name, each in eager.buffers_of(self.model).items() if name in held}:
-            self.runtime = self.runtime.with_weights(tables)
+        # Eager may put another tensor, such as a longer table, in the place of one that the module reads.
+        followed, state = self.runtime.lowered.weights.origins.tensors, self.runtime.signature.state
+        self.runtime = self.runtime.with_weights({name: followed[name].detach() for name in followed.keys() - state})
         self.subject, self.signature = Subject(self.runtime.lowered, options, self.precision), self.runtime.signature
         # Small buffers are watched too, in case eager writes to one that the module does not.
         small = {name for name, each in eager.buffers_of(self.model).items() if each.numel() <= _LARGEST_WATCHED_BUFFER}
-        state = small | self.signature.state.keys()
-        sources = self.subject.captured.sources
-        self.watched = {each.name: each.example for each in sources if not each.is_input and each.name in state}
+        names, sources = small | state.keys(), self.subject.captured.sources
+        self.watched = {each.name: each.example for each in sources if not each.is_input and each.name in names}
 
     def take_smallest(self, bounded: Sequence[Runtime], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """XLA tells which module the data fits, since the back end under test may count wrongly."""

@@ -202,6 +202,21 @@ def test_a_table_that_eager_makes_longer(length):
     assert report.ok, report
 
 
+@pytest.mark.parametrize("size", [3, 300])
+def test_a_weight_that_eager_converts_in_its_first_call(size):
+    class Weighted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.alpha = torch.rand(size, dtype=torch.float64)
+
+        def forward(self, x):
+            self.alpha = self.alpha.type_as(x)
+            return x * self.alpha
+
+    report = fxhlo.check(model := Weighted(), (torch.rand(size),), more_inputs=[((torch.rand(size),), {})])
+    assert report.ok and model.alpha.dtype == torch.float64, report
+
+
 def test_a_sum_of_subnormal_terms_is_not_put_down_to_reduced_precision():
     x, weight = torch.full((64, 512), 1e-36), torch.rand(512, 256) / 50
     report = fxhlo.check(torch.matmul, (x, weight), device="cpu")
