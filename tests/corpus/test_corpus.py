@@ -1,10 +1,12 @@
 """Every module of the corpus in every mode, and a slice of them for each change."""
 
+import itertools
+
 import pytest
 
 import corpus.styles  # noqa: F401
 from corpus.cases import CASES
-from corpus.trial import MODES, trial
+from corpus.trial import MODES, trial, verdict
 from support import compiling_quickly
 
 SLICE = {
@@ -16,6 +18,7 @@ SLICE = {
     ("ConnectionistLoss", "gradients"),
     ("SegmentMemory", "gradients"),
 }
+SLICE_OF_VERDICTS = {("AdaptiveSoftmax", "gradients"), ("Prototypes", "gradients")}
 # Those whose first module does not hold for every call, in each mode.
 RETRACED = {
     "static": """AdaptiveSoftmax CoxLikelihood DispatchedExperts ExpertCapacity LastSteps Periods SortedEncoder
@@ -29,14 +32,20 @@ RETRACED = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [
-        pytest.param(name, mode, marks=[] if (name, mode) in SLICE else pytest.mark.slow)
-        for name in CASES
-        for mode in MODES
-    ],
-)
+def every_trial(quick):
+    trials = itertools.product(CASES, MODES)
+    marked = [pytest.param(*each, marks=[] if each in quick else pytest.mark.slow) for each in trials]
+    return pytest.mark.parametrize(("name", "mode"), marked)
+
+
+@every_trial(SLICE)
 def test_module(name, mode):
     with compiling_quickly():
         assert trial(CASES[name], mode) != "retraced" or name in RETRACED[mode].split()
+
+
+@every_trial(SLICE_OF_VERDICTS)
+def test_check_finds_no_fault(name, mode):
+    with compiling_quickly():
+        report = verdict(CASES[name], mode)
+    assert report.ok and report.is_complete, report

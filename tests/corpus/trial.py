@@ -85,3 +85,10 @@ def trial(case, mode):
         except fxhlo.InputError:
             return "retraced"
         return outcome
+
+
+def verdict(case, mode):
+    """What `check` says of one call, with every node examined."""
+    with warnings.catch_warnings(action="ignore"):
+        model, shapes = _built(case, mode), _batch_axes(case) if mode == "dynamic" else None
+        return fxhlo.check(model, case.inputs(4), dynamic_shapes=shapes, gradients=mode == "gradients", every_node=True)

@@ -39,6 +39,7 @@ def keeping_sizes() -> Iterator[None]:
     changes = (
         *(intercepted(owner, *form) for form in of_tensors.items() for owner in (torch, internals.FakeTensor)),
         *(intercepted(*place, _where_dynamic(form)) for place, form in of_dynamic_sizes.items()),
+        intercepted(torch, "ctc_loss", _ctc_loss),
         tracing.with_symbolic_broadcasts(),
         tracing.with_plain_reshapes(),
         tracing.with_counts_from_zero(),
@@ -63,6 +64,11 @@ def _select(original: Callable[..., Tensor], input: Tensor, mask: Tensor, **out:
     """Torch bounds the count by the input's size before it is broadcast."""
     is_alike = input.dim() == mask.dim() and all(map(internals.is_same_size, input.shape, mask.shape))
     return original(*((input, mask) if is_alike else torch.broadcast_tensors(input, mask)), **out)
+
+
+def _ctc_loss(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Torch would write lists of lengths into the memory of a fake tensor."""
+    return original(*(torch.tensor(each) if isinstance(each, Sequence) else each for each in args), **kwargs)
 
 
 def _covariance(

@@ -37,7 +37,9 @@ from fxhlo_maps.hlo import sizes
 
 _LARGEST_WATCHED_BUFFER = 2**20
 _CALLS_AHEAD = 8
-_CAPTURES = capture_model, capture_one_path, capture_known_sizes  # for the example, the first has been tried
+# In the order in which they are tried for a call. For the example, the first has been.
+_CAPTURES = capture_model, capture_one_path, capture_known_sizes
+_CAPTURES_WITH_GRADIENTS = backward.capture, backward.capture_one_path
 
 
 def check(
@@ -60,10 +62,10 @@ def check(
         # Eager goes first and raises for bad data, so the module needs no checks that were not asked for.
         found, checks = backends.find(runner, options.cache), bool(options.checks)
         settings = replace(options, backend=found, device=None, cache=None, checks=checks)
-        is_exported = isinstance(model, ExportedProgram)
-        captured, model, function = _capture(model, calls[0], dynamic_shapes, settings, gradients)
+        captures = _CAPTURES_WITH_GRADIENTS if gradients else () if isinstance(model, ExportedProgram) else _CAPTURES
+        captured, model = _capture(model, calls[0], dynamic_shapes, settings, captures)
         stack.enter_context(eager.restoring_attributes(model))
-        checker = _Checker(model, function, captured, settings, precision if precision in PRECISIONS else None)
+        checker = _Checker(model, captured, settings, precision if precision in PRECISIONS else None, gradients)
         stack.enter_context(eager.restoring_values(checker.watched))
         bounded = None if bounds is None else variants.bounded(checker.runtime, bounds)
         if type(found) is Pjrt and not bounded:
@@ -72,15 +74,16 @@ def check(
         for index, call in enumerate(calls):
             if bounded:
                 checker.take_smallest(bounded, *call)
-            for capture_again in () if gradients or is_exported or bounded else _CAPTURES[not index :]:
-                if not checker.is_untraced(*call):
-                    break
+            untried = [*captures[not index :]]
+            while not bounded and (untraced := checker.why_untraced(*call)):
+                if not untried:
+                    raise untraced
                 declared()(*call)
                 note = f"The module did not hold for call {index + 1}, so the model was traced again."
                 checker.notes += [note] * (note not in checker.notes)
                 example = checker.signature.structure.as_example(*call)
                 with beside(Others(need_our_tracer=captured.is_from_our_tracer)):
-                    checker.use(capture_again(model, *example, dynamic_shapes, settings), settings)
+                    checker.use(untried.pop(0)(model, *example, dynamic_shapes, settings), settings)
                 stack.enter_context(eager.restoring_values(checker.watched))
             if not checker.run(index, *call, every_node):
                 break
@@ -101,30 +104,21 @@ def _compiling_ahead(runtime: Runtime, calls: Sequence[Any]) -> Iterator[None]:
 
 
 def _capture(
-    model: Any, example: Any, dynamic_shapes: Any, options: Options, gradients: bool
-) -> tuple[capture.Captured, Any, Callable[..., Any]]:
-    """Also gives the model that holds the state, and what to call in eager."""
-    if gradients:
-        captured, step = backward.capture(model, example, dynamic_shapes, options)
-        return captured, model, step
-    if not isinstance(model, ExportedProgram):
-        return capture_model(model, example[0], example[1], dynamic_shapes, options), model, model
+    model: Any, example: Any, dynamic_shapes: Any, options: Options, captures: Sequence[Callable[..., capture.Captured]]
+) -> tuple[capture.Captured, Any]:
+    """Also gives the model that runs in eager. An `ExportedProgram` needs no `captures`."""
+    if captures:
+        return captures[0](model, *example, dynamic_shapes, options), model
     if dynamic_shapes is not None:
         raise TypeError("an ExportedProgram has its dynamic shapes already, so dynamic_shapes cannot be given")
-    module = model.module()
-    return capture.from_exported(model), module, module
+    return capture.from_exported(model), model.module()
 
 
 class _Checker:
     def __init__(
-        self,
-        model: Any,
-        function: Callable[..., Any],
-        captured: capture.Captured,
-        options: Options,
-        precision: str | None,
+        self, model: Any, captured: capture.Captured, options: Options, precision: str | None, gradients: bool
     ) -> None:
-        self.model, self.function, self.precision = model, function, precision
+        self.model, self.precision, self.gradients = model, precision, gradients
         self.use(captured, options)
         self.outputs: list[OutputResult] = []
         self.faults: list[Fault] = []
@@ -135,6 +129,7 @@ class _Checker:
 
     def use(self, captured: capture.Captured, options: Options) -> None:
         """For the calls from here on."""
+        self.function = backward.in_eager(self.model, captured) if self.gradients else self.model
         self.runtime = import_captured(captured, options)
         # Eager may put another tensor, such as a longer table, in the place of one that the module reads.
         followed, state = self.runtime.lowered.weights.origins.tensors, self.runtime.signature.state
@@ -161,15 +156,15 @@ class _Checker:
         is_xla = type(runtime.backend) is Pjrt and runtime.backend.is_host  # then what it compiles serves the call too
         return runtime if is_xla else runtime.derived(backend=Pjrt("cpu"))
 
-    def is_untraced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether the module does not hold for this call. XLA tells, since the back end under test may be wrong."""
+    def why_untraced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> UntracedError | None:
+        """None if the module holds for this call. XLA tells, since the back end under test may be wrong."""
         try:
             self.runtime.bind(args, kwargs)
             if self.subject.captured.is_partial or self.signature.measured:
                 self._on_xla(self.runtime).call(*eager.arguments((args, kwargs)))
-        except UntracedError:
-            return True
-        return False
+        except UntracedError as error:
+            return error
+        return None
 
     def run(self, number: int, args: Sequence[Any], kwargs: Mapping[str, Any], every_node: bool) -> bool:
         """Whether the back end gave results, so that another call can follow."""

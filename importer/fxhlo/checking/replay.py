@@ -235,8 +235,20 @@ def _while_loop(more: Callable[..., Any], step: Callable[..., Any], carried: Any
     return tuple(carried)
 
 
-# Torch's own take no float among their operands.
+def _ctc_loss(scores: torch.Tensor, targets: torch.Tensor, *others: Any, **settings: Any) -> tuple[Any, ...]:
+    """Eager leaves the scores past a row's frames and states unwritten, and their width goes by the lengths' values."""
+    loss, reached = aten._ctc_loss(scores, targets, *others, **settings)
+    frames, lengths = (torch.as_tensor(each, device=scores.device).reshape(-1, 1, 1) for each in others[:2])
+    width = 2 * targets.shape[-1] + 1 if isinstance(others[1], torch.Tensor) else reached.shape[2]
+    frame, state = (torch.arange(count, device=scores.device) for count in (len(scores), width))
+    reached = torch.nn.functional.pad(reached, (0, width - reached.shape[2]))
+    return loss, reached.where((frame[:, None] < frames) & (state <= 2 * lengths), -math.inf)
+
+
 _IN_PYTHON: dict[Any, Callable[..., Any]] = {
+    aten._ctc_loss.default: _ctc_loss,
+    aten._ctc_loss.Tensor: _ctc_loss,
+    # Torch's own take no float among their operands.
     schemas.higher_order("cond"): lambda truth, then, otherwise, operands: (then if truth else otherwise)(*operands),
     schemas.higher_order("while_loop"): _while_loop,
 }

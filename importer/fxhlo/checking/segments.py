@@ -24,6 +24,7 @@ from fxhlo_maps import schemas
 from fxhlo_maps.hlo import TensorType, sizes
 
 _CLONE = torch.ops.aten.clone.default
+_CONTROL_FLOW = schemas.higher_order("cond"), schemas.higher_order("while_loop")
 
 
 def _dtype_of(tensor: Node | torch.Tensor) -> torch.dtype:
@@ -54,10 +55,10 @@ class Segment:
 
     def __init__(self, captured: Captured, known: Sizes, weights: Mapping[Node, Source], options: Options) -> None:
         facts, self.model = captured.facts, captured.model
-        # The shapes inside a branch stay as they were traced, so their sizes are dynamic ones here.
-        inside = [
-            node for node in captured.graph.nodes if when(node) and isinstance(node.meta.get("val"), torch.Tensor)
-        ]
+        # The shapes that a branch sees stay as they were traced, so their sizes are dynamic ones here.
+        branching = [node for node in captured.graph.nodes if when(node) or node.target in _CONTROL_FLOW]
+        seen = [each for node in branching for each in (node, *node.all_input_nodes)]
+        inside = [node for node in seen if isinstance(node.meta.get("val"), torch.Tensor)]
         measured = {symbol: known[symbol] for symbol in graphs.symbols_of(inside) & known.keys()}
         self.facts = facts = SizeFacts(measured | facts.examples, facts.ranges)
         self.known, self.weights, self.options = known, weights, options

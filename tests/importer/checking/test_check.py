@@ -221,3 +221,36 @@ def test_a_sum_of_subnormal_terms_is_not_put_down_to_reduced_precision():
     x, weight = torch.full((64, 512), 1e-36), torch.rand(512, 256) / 50
     report = fxhlo.check(torch.matmul, (x, weight), device="cpu")
     assert "subnormal" in str(report) and "Reduced precision" not in str(report)
+
+
+def test_a_parameter_that_the_path_of_a_call_leaves_out():
+    class Either(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (torch.nn.Parameter(torch.randn(3)) for _ in range(2))
+
+        def forward(self, x):
+            return x * self.a if x.sum() > 0 else x + self.b
+
+    report = fxhlo.check(Either(), (x := torch.rand(3),), more_inputs=[((-x,), {})], gradients=True)
+    assert report.ok, report
+    assert sorted(each.name for each in report.outputs).count("output.gradient.b") == 2
+
+
+@pytest.mark.parametrize("as_given", [torch.tensor, list])
+def test_the_scores_that_ctc_keeps_for_short_rows(as_given):
+    def loss(x, targets):
+        return torch.nn.functional.ctc_loss(x.log_softmax(2), targets, as_given([6, 3]), as_given([2, 1]))
+
+    report = fxhlo.check(loss, (torch.randn(6, 2, 5), torch.randint(1, 5, (2, 3))), gradients=True, every_node=True)
+    assert report.ok, report
+
+
+def test_data_that_an_exported_program_was_not_traced_for_is_no_fault_of_the_back_end():
+    class Places(torch.nn.Module):
+        def forward(self, x):
+            return x.nonzero().squeeze() * 2
+
+    exported = torch.export.export(Places(), (torch.ones(3),))
+    with pytest.raises(fxhlo.InputError, match="squeeze would drop this axis"):
+        fxhlo.check(exported, (torch.tensor([0.0, 1, 0]),))

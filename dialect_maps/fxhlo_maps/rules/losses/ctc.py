@@ -105,6 +105,8 @@ def ctc_loss(
     reached = lattice.forwards()
     last = hlo.gather(reached, [hlo.flatten(lattice.frames), hlo.arange(scores.shape[1])], [0, 1])
     loss = -_log_sum(hlo.select(lattice.is_final, last, -math.inf), 1)
+    frame, state = (hlo.iota(reached.shape, axis) for axis in (0, 2))
+    reached = hlo.select((frame <= lattice.frames) & (state <= 2 * _column(lengths)), reached, -math.inf)
     kept = hlo.pad(reached, -math.inf, [-1, 0, 0], [0, 0, out[1].shape[2] - reached.shape[2]])
     return [loss, hlo.swap_axes(kept, 0, 1)]
 
