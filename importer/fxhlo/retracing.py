@@ -126,9 +126,7 @@ class Traces:
             self._runtimes, self._outdated = [], self._changes.outdated
 
     def _call(self, runtime: Runtime, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        structure = runtime.signature.structure
-        if structure.takes_dicts and not structure.is_ordered_like(args, kwargs):
-            raise UntracedError("the keys of a dict among the arguments are in another order than in the trace")
+        runtime.signature.structure.require_order(args, kwargs)
         outputs = runtime.call(args, kwargs)
         if not self._runtimes or runtime is not self._runtimes[0]:
             others = [each for each in self._runtimes if each is not runtime]

@@ -160,6 +160,8 @@ class _Checker:
         """None if the module holds for this call. XLA tells, since the back end under test may be wrong."""
         try:
             self.runtime.bind(args, kwargs)
+            if self.subject.captured.model is not None:  # an exported program takes a dict by its keys, in eager too
+                self.signature.structure.require_order(args, kwargs)
             if self.subject.captured.is_partial or self.signature.measured:
                 self._on_xla(self.runtime).call(*eager.arguments((args, kwargs)))
         except UntracedError as error:

@@ -77,6 +77,11 @@ def outputs_of(graph: Graph) -> list[Any]:
     return leaves(graph.output_node().args[0])
 
 
+def evaluated(expression: sympy.Basic, known: Sizes) -> Any:
+    number = sizes.substituted(expression, known)
+    return float(number) if number in (sympy.nan, sympy.oo, -sympy.oo) else number
+
+
 class Replay:
     """Computes what is `wanted` from the `given` values, which win over those that an op gives."""
 
@@ -214,7 +219,7 @@ class Replay:
         def value(leaf: Any) -> Any:
             if isinstance(leaf, Node):
                 return values[leaf]
-            return sizes.substituted(leaf, self.sizes) if sizes.is_symbolic(leaf) else leaf
+            return evaluated(leaf, self.sizes) if sizes.is_symbolic(leaf) else leaf
 
         return map_leaves(value, nest)
 
@@ -225,6 +230,8 @@ class Replay:
         for size, actual in zip(kind.shape, value.shape) if isinstance(kind, TensorType) else [(kind, value)]:
             if isinstance(size, sympy.Symbol):
                 self.sizes[size] = actual
+            elif isinstance(size, sympy.Eq) and schemas.has_schema(node.target) and size.lhs.is_Symbol:
+                self.sizes.setdefault(size.lhs, int(actual))  # torch writes a truth from data as `u == 1`
             elif sizes.is_symbolic(size) and (linear := sizes.as_linear(size)):
                 self.sizes[linear.symbol] = (actual - linear.offset) // linear.scale
 

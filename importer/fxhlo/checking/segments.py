@@ -13,7 +13,7 @@ from fxhlo.adapters.torch_internals import pytree
 from fxhlo.capture import Captured, SizeFacts, Source, graphs
 from fxhlo.capture.marks import MARK_INPUTS, MARK_OUTPUTS
 from fxhlo.capture.predicates import when
-from fxhlo.checking.replay import Sizes, Step
+from fxhlo.checking.replay import Sizes, Step, evaluated
 from fxhlo.options import Options
 from fxhlo.options.lowerings import Lowerings
 from fxhlo.passes.aliasing import changes_view
@@ -102,7 +102,7 @@ class Segment:
 
         def argument(leaf: Any) -> Any:
             if not isinstance(leaf, Node):
-                return self._number(leaf, sizes.substituted(leaf, self.known)) if sizes.is_symbolic(leaf) else leaf
+                return self._number(leaf, evaluated(leaf, self.known)) if sizes.is_symbolic(leaf) else leaf
             value = step.inputs[leaf]
             if isinstance(value, torch.Tensor):
                 return value if leaf.op == "get_attr" else tensor(leaf)

@@ -12,7 +12,7 @@ import torch
 
 from fxhlo.adapters.torch_internals import pytree
 from fxhlo.signature import objects
-from fxhlo_maps.errors import InputError
+from fxhlo_maps.errors import InputError, UntracedError
 
 _DICTS = (dict, OrderedDict, defaultdict)
 
@@ -50,13 +50,14 @@ class Structure:
         return any(map(objects.has_boxes, self.parameters.values()))
 
     @functools.cached_property
-    def takes_dicts(self) -> bool:
+    def _takes_dicts(self) -> bool:
         return any(map(_has_keys, self.parameters.values()))
 
-    def is_ordered_like(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    def require_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """`flatten` goes by keys, but a model that iterates over a dict sees their order."""
-        given = objects.boxed(self._in_order(args, kwargs))
-        return all(map(_keeps_order, self.parameters.values(), map(pytree.tree_structure, given)))
+        given = objects.boxed(self._in_order(args, kwargs)) if self._takes_dicts else ()
+        if given and not all(map(_keeps_order, self.parameters.values(), map(pytree.tree_structure, given))):
+            raise UntracedError("the keys of a dict among the arguments are in another order than in the trace")
 
     def leaves_of(self, tree: pytree.TreeSpec, argument: Any) -> list[Any]:
         return tree.flatten_up_to(argument)

@@ -254,3 +254,19 @@ def test_data_that_an_exported_program_was_not_traced_for_is_no_fault_of_the_bac
     exported = torch.export.export(Places(), (torch.ones(3),))
     with pytest.raises(fxhlo.InputError, match="squeeze would drop this axis"):
         fxhlo.check(exported, (torch.tensor([0.0, 1, 0]),))
+
+
+def test_a_dict_whose_keys_come_in_another_order():
+    a, b = torch.randn(2, 3)
+    more = [((dict(b=b, a=a),), {})]
+    assert fxhlo.check(lambda parts: torch.cat([*parts.values()]), (dict(a=a, b=b),), more_inputs=more).ok
+
+
+@pytest.mark.parametrize("first", [1.0, -9.0, torch.nan, torch.inf])
+def test_truths_and_floats_from_data_as_operands(first):
+    def model(x):
+        total = x.sum().item()
+        return x + (x[0] > 0).item(), x.nan_to_num() if total != total else x * 2 if total > 0 else x * total
+
+    report = fxhlo.check(model, (torch.tensor([first, 2.0]),), every_node=True)
+    assert report.ok and report.is_complete, report
