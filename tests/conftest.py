@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import re
 
@@ -6,12 +7,17 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
+from support import compiling_quickly
+
 # The models are tiny and the workers already fill the cores.
 torch.set_num_threads(1)
 # Tracing makes many objects, and each full collection walks all of torch.
 gc.set_threshold(50_000, 20, 20)
 # For the tests of sharding. Every other program runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
+
+# These are about what is traced and what is made of a module's results, not about XLA's machine code.
+COMPILED_QUICKLY = r"importer/(capture|checking|passes|python_state|tracing|training)/|test_retracing|test_submodules"
 
 # Before 2.13, torch itself traces these wrongly or not at all, and fxhlo refuses them.
 NEED_TORCH_2_13 = {
@@ -43,6 +49,12 @@ def pytest_addoption(parser):
 def seeded():
     """Give each test the same random numbers, whatever ran before it."""
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_compiler(request):
+    with compiling_quickly() if re.search(COMPILED_QUICKLY, request.node.nodeid) else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ from support import first_trace, with_hostile_padding
 
 transformers = pytest.importorskip("transformers")
 
+SLICE = {"bert", "llama", "resnet", "t5", "vit"}
+
 
 def assert_model_matches(program, model, kwargs):
     with torch.no_grad():
@@ -33,7 +35,9 @@ def assert_matches_at_every_size(model, make_inputs, sizes=((2, 6), (3, 11), (1,
     assert_model_matches(with_hostile_padding(bounded), model, calls[1])
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in SLICE else pytest.mark.slow) for name in ARCHITECTURES]
+)
 def test_transformers(name):
     model, make_inputs = shrunk(name)
     kwargs = make_inputs(2, 5)
