@@ -24,7 +24,7 @@ RETRACED = {
     "static": """AdaptiveSoftmax CoxLikelihood DispatchedExperts ExpertCapacity LastSteps Periods SortedEncoder
         SuppressionByHand Viterbi""",
     "dynamic": """AdaptiveSoftmax AttentionByLengths CapsuleRouting CenterLoss ConnectionistLoss CoordinateChannels
-        CoxLikelihood DispatchedExperts ExpertCapacity GreedyDecoder HardTriplet LastSteps LengthRegulator
+        CoxLikelihood DispatchedExperts ExpertCapacity FixedPoint GreedyDecoder HardTriplet LastSteps LengthRegulator
         LoggedActivations MultiSimilarity NeuralTuringHead NtXent NumpySortedEncoder Periods
         PermutationInvariant Procrustes RadianceField SortedEncoder SuppressionByHand TopKPooling Viterbi
         WhiteningTransfer""",
